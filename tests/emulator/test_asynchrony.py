@@ -310,3 +310,35 @@ def test_a_warp_that_waits_for_its_own_copies_does_not_lap_the_others():
     @first cp.async.bulk.shared::cluster.global.{COUNTED} [t], [image + 512], 16, [bar];"""
     body = "".join(load + WAIT.replace("[bar], 0", f"[bar], {at % 2}") for at in range(6))
     assert launch(body, checks={"races": False})[0][:4].tolist() == [128, 129, 130, 131]
+
+
+def test_a_poll_that_passed_before_sees_that_its_mbarrier_is_gone():
+    body = f"@first mbarrier.arrive.shared.b64 _, [bar]; {WAIT} bar.sync 0; GONE bar.sync 0; {WAIT}"
+    launch(body.replace("GONE", ""), checks={"races": False})
+    gone = body.replace("GONE", "@first mbarrier.inval.shared.b64 [bar];")
+    assert "no mbarrier is set up" in refusal(launch, gone, checks={"races": False})
+
+
+def test_each_thread_polls_with_its_own_parity():
+    body = """@first mbarrier.arrive.shared.b64 _, [bar]; bar.sync 0; and.b32 j, i, 1;
+    mbarrier.test_wait.parity.shared.b64 p, [bar], j; selp.u32 r0, 1, 0, p;"""
+    assert launch(body, checks={"races": False})[1].tolist() == [[1, 0] * 64]
+
+
+@pytest.mark.parametrize("steps", [3, 12])
+def test_a_repeated_product_follows_its_descriptors_and_its_predicate(steps):
+    """B goes round `steps` places. The sums start afresh in round 20, with descriptors that were used before."""
+    body = f"""and.b32 at, t, 0x3ffff; shr.u32 at, at, 4; mov.u32 j, 0;
+    more: cvt.u64.u32 x, at; add.u64 x, x, {16 << 32 | 8 << 16}; rem.u32 r9, j, {steps}; mad.wide.u32 y, r9, 16, x;
+    setp.ne.u32 p, j, 20; wgmma.fence.sync.aligned;
+    wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {vector(0, 4)}, x, y, p, 1, 1, 0, 0;
+    wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;
+    add.u32 j, j, 1; setp.lt.u32 p, j, 50; @p bra more;"""
+    image = np.random.default_rng(0).integers(-4, 5, (16, 2, 8, 8)).astype(np.float16)
+    words, device = np.zeros((4, 128), np.float32), cubinery.device("emulator")
+    device.load(from_ptx(kernel("sm_90a", body, image.nbytes, 4), "sm_90a"))["k"].launch(
+        1, 128, bytes(128), image, words
+    )
+    tiles = image.swapaxes(1, 2).reshape(16, 8, 16).astype(np.float32)
+    wanted = tiles[:8].reshape(64, 16) @ sum(tiles[at % steps] for at in range(20, 50)).T
+    assert_array_equal(words, wanted.reshape(4, 2, 8, 4, 2).transpose(1, 4, 0, 2, 3).reshape(4, 128))

@@ -56,11 +56,6 @@ class RuntimeNeeds(NamedTuple):
     takes_work: bool  # of clusters that have not started
 
 
-def true_predicate(file: str) -> int:
-    """Where PT or UPT is in a warp."""
-    return offset_in_warp(file, FILE_SIZES[file])
-
-
 def _slots(layout: Layout, word: int, address: int) -> Iterator[int]:
     for field, access in zip(layout.form.fields, layout.access, strict=True):
         raw = field.extract(word)
@@ -91,11 +86,7 @@ class Forms:
         if shown is None:
             return f"this word is no instruction that is known on {self.target.name}"
         key = id(shown), handlers.multiplies_zeros(shown, word)
-        if key not in self._known and (maker := maker_of(shown)):
-            layout = shown.in_full(word)
-            name = handlers.gate(module, layout, self.target.tensor_sums, maker.gate)
-            self._known[key] = layout, handlers.Handler(name, "")
-        elif key not in self._known:
+        if key not in self._known:
             layout = shown.in_full(word)
             self._known[key] = layout, handlers.handler(module, layout, self.target.tensor_sums, key[1])
         layout, handler = self._known[key]
@@ -169,7 +160,7 @@ class CodeSegment:
             self.instructions["handler"][start : start + len(names)] = [addresses.get(name, 0) for name in names]
             self._needs[function] = needs
         for pc in self.externals:
-            self.instructions["guard"][pc] = true_predicate("P")
+            self.instructions["guard"][pc] = offset_in_warp("P", None)
             self.instructions["handler"][pc] = addresses[handlers.SYSTEM_CALL]
 
     def needs(self, function: ElfFunction) -> RuntimeNeeds | None:
@@ -198,10 +189,10 @@ class CodeSegment:
             file, number = layout.form.guard, GUARD.extract(word)
             if word in forms.actions:
                 self.actions[pc] = forms.actions[word]
-            slots = [] if word in forms.actions else list(_slots(layout, word, pc * INSTRUCTION_BYTES))
+            slots = list(_slots(layout, word, pc * INSTRUCTION_BYTES))[:OPERAND_SLOTS]  # only an action has more
             is_strong = not {"STRONG", "MMIO"}.isdisjoint(operation.modifiers)
             rows[pc] = self.rules.facts(effects, word) | {
-                "guard": offset_in_warp(file, number) if file and number != GUARD.ones else true_predicate("P"),
+                "guard": offset_in_warp(file or "P", number if file and number != GUARD.ones else None),
                 "negation": ALL_LANES if file and word & NEGATED else 0,
                 "operands": slots + [0] * (OPERAND_SLOTS - len(slots)),
                 "uses": len(uses) * USE.itemsize,

@@ -6,7 +6,9 @@ from hashlib import sha256
 from typing import Any, NamedTuple
 
 from cubinery.arch.target import TensorSums
-from cubinery.emulator.asynchronous.registry import Handover
+from cubinery.emulator.asynchronous.mbarriers import pass_ended_phase
+from cubinery.emulator.asynchronous.prepared import repeat
+from cubinery.emulator.asynchronous.registry import Handover, maker_of
 from cubinery.emulator.operands import NotEmulated, Op, slot_count
 from cubinery.emulator.semantics import SEMANTICS
 from cubinery.emulator.semantics.control import gather_warpgroup
@@ -46,28 +48,32 @@ def multiplies_zeros(layout: Layout, word: int) -> bool:
 
 def handler(module: NativeModule, layout: Layout, sums: TensorSums, is_move: bool) -> Handler:
     """Defines it in `module` if it is not compiled yet. `layout` has no operand left out."""
-    form = layout.form
-    key = (
+    form, maker = layout.form, maker_of(layout)
+    key: tuple[object, ...] = (
         *(form.mnemonic, layout.modifiers, layout.access, is_move, tuple(each[:3] for each in layout.operands)),
         tuple((field.kind, slot_count(field)) for field in form.fields),
         sums if "MMA" in form.mnemonic else (),
     )
+    key = ("gate", maker.gate.name) if maker and maker.gate is not Handover.POLL else key
     known = _KNOWN.get(key)
     if not known or not (known.refusal or known.name in module):
-        name = f"{form.mnemonic}_{sha256(repr(key).encode()).hexdigest()[:16]}"  # the same in every process
+        name = f"{key[0]}_{sha256(repr(key).encode()).hexdigest()[:16]}"  # the same in every process
         known = _KNOWN[key] = _trace(module, name, layout, sums, is_move)
     return known
 
 
 def _trace(module: NativeModule, name: str, layout: Layout, sums: TensorSums, is_move: bool) -> Handler:
-    mnemonic, idle = layout.form.mnemonic, []
-    if mnemonic not in SEMANTICS or sum(map(slot_count, layout.form.fields)) > OPERAND_SLOTS:
+    mnemonic, maker, idle = layout.form.mnemonic, maker_of(layout), []
+    if not maker and (mnemonic not in SEMANTICS or sum(map(slot_count, layout.form.fields)) > OPERAND_SLOTS):
         return Handler(name, mnemonic)
 
     def body(code: NativeCode, *arguments: Any) -> None:
         op = Op(layout, sums, is_move, code, *arguments)
-        SEMANTICS[mnemonic](op)
-        idle.extend(op.finish())
+        if maker:
+            _gate(op, maker.gate)
+        else:
+            SEMANTICS[mnemonic](op)
+            idle.extend(op.finish())
 
     try:
         module.define(name, body, PARAMETERS)
@@ -76,24 +82,20 @@ def _trace(module: NativeModule, name: str, layout: Layout, sums: TensorSums, is
     return Handler(name, "", tuple(idle))
 
 
+def _gate(op: Op, kind: Handover) -> None:
+    """Leave an instruction to its action."""
+    if kind is Handover.WARPGROUP:
+        gather_warpgroup(op)
+        repeat(op.code, op.worker, op.warp)
+    elif kind is Handover.POLL:
+        pass_ended_phase(op)
+    elif kind is Handover.FOR_RACES:
+        with op.code.when(op.worker.checks_races.get() == 0):
+            op.code.give()
+    op.worker.lanes.set(op.lanes)
+    op.code.give(Status.ACTION)
+
+
 def define_system_call(module: NativeModule) -> None:
     if SYSTEM_CALL not in module:
         module.define(SYSTEM_CALL, lambda code, *_: code.give(Status.SYSTEM_CALL), PARAMETERS)
-
-
-def gate(module: NativeModule, layout: Layout, sums: TensorSums, kind: Handover) -> str:
-    """The name of the handler that leaves an instruction to its action."""
-
-    def body(code: NativeCode, *arguments: Any) -> None:
-        op = Op(layout, sums, False, code, *arguments)
-        if kind is Handover.WARPGROUP:
-            gather_warpgroup(op)
-        if kind is Handover.FOR_RACES:
-            with code.when(op.worker.checks_races.get() == 0):
-                code.give()
-        op.worker.lanes.set(op.lanes)
-        code.give(Status.ACTION)
-
-    if (name := f"gate_{kind.name}") not in module:
-        module.define(name, body, PARAMETERS)
-    return name

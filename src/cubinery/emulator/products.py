@@ -176,7 +176,7 @@ def multiply(code: NativeCode, worker: Pointer) -> None:
                     )
 
 
-def _decode_and_multiply(code: NativeCode, worker: Pointer) -> None:
+def decode_and_multiply(code: NativeCode, worker: Pointer) -> None:
     job = worker.product
     for side in range(2):
         with code.when(job.indexes[side].get() != 0):
@@ -194,7 +194,7 @@ def _decode_and_multiply(code: NativeCode, worker: Pointer) -> None:
 
 @cache
 def _multiplier() -> Callable[[int], int]:
-    return entry_point("multiply", _decode_and_multiply, (WORKER,))
+    return entry_point("multiply", decode_and_multiply, (WORKER,))
 
 
 def job_of(**fields: object) -> bytes:

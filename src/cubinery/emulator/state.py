@@ -233,7 +233,10 @@ WARP = _record(
     member="u4",  # and in its cluster
 )
 BARRIER = _record(arrived="u4", waiting="u4", threads="u4", tally="u4", voters="u4")
+PHASE_ENDS = 32
+PHASE_END = _record(place="u4", warp="u4")  # one more than an mbarrier's offset, and the warp that ended its last phase
 BLOCK = _record(
+    phase_ends=(PHASE_END, PHASE_ENDS),  # each at the entry that its offset chooses
     barriers=(BARRIER, BLOCK_BARRIERS),
     changes="u4",  # of what its warps may be polling for
     tensor_columns="u4",  # a bit for each 32 that it has allocated,
@@ -284,6 +287,16 @@ PRODUCT = _record(  # see `products`
     fraction="u4",  # and the result. 10 stands for FP16
     is_sparse="u4",
     code_bytes="u4",
+)
+PREPARED_SETS, PREPARED_WAYS = 64, 8
+PREPARED = _record(  # see `asynchronous.prepared`
+    job=PRODUCT,
+    descriptors=("u4", 4),
+    place="u4",  # where those are in a warp,
+    condition="u4",  # and the predicate that says whether it adds
+    truth="u4",
+    pc="u4",
+    first_warp="u4",
 )
 WORKER = _record(
     zeros=("u1", 64),  # what the threads that do not run a load read,
@@ -347,6 +360,7 @@ WORKER = _record(
     actor=TOUCH,  # the access that is being checked
     fault=FAULT,
     product=PRODUCT,
+    prepared=(PREPARED, (PREPARED_SETS, PREPARED_WAYS)),
     columns=("f4", (32 * MOST_DEPTH, 2, 4)),  # room for its B in another order,
     column_exponents=("i2", (32 * MOST_DEPTH, 2, 4)),
     rows=("f4", (MOST_DEPTH, LANES)),  # for one tile of its A,
@@ -367,9 +381,12 @@ def aligned(count: int, shape: Any = np.uint8) -> NDArray[Any]:
     return array
 
 
-def offset_in_warp(file: str, number: int) -> int:
+def offset_in_warp(file: str, number: int | None) -> int:
+    """Without a number, where RZ or PT is read."""
     assert WARP.fields
-    return int(WARP.fields[file][1]) + number * (4 * LANES if file == "R" else 4)
+    return int(WARP.fields[file][1]) + (FILE_SIZES[file] if number is None else number) * (
+        4 * LANES if file == "R" else 4
+    )
 
 
 def block_of(warp: Pointer) -> Pointer:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
+from operator import mul
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +23,7 @@ def _box_rows(box: tuple[int, ...], steps: tuple[int, ...]) -> Coordinates:
     return [each.ravel() for each in np.meshgrid(*ranges[::-1], indexing="ij")][::-1]
 
 
-def tiled_rows(fields: TensorMapFields, corner: Sequence[int]) -> Coordinates:
+def _tiled_rows(fields: TensorMapFields, corner: Sequence[int]) -> Coordinates:
     return [each + start for each, start in zip(_box_rows(fields.box[1:], fields.steps[1:]), corner, strict=True)]
 
 
@@ -47,30 +48,46 @@ class BoxRows(NamedTuple):
     columns: slice
     windows: NDArray[np.uint8]  # as long as that part of a row, at every byte of the memory
     starts: Offsets
-    addresses: Offsets
+    address: int  # that those count from
 
 
-def box_of(context: ActionContext, fields: TensorMapFields, column: int, rows: Coordinates) -> BoxRows:
+class _Rows(NamedTuple):
+    is_inside: NDArray[np.bool_]
+    starts: Offsets  # of those that are
+    last: int
+
+
+def _rows(fields: TensorMapFields, rows: Coordinates) -> _Rows:
+    is_inside, starts = np.ones(1, bool), np.zeros(1, np.int64)
+    for coordinates, size, stride in zip(rows, fields.sizes[1:], fields.strides, strict=True):
+        is_inside, starts = is_inside & (coordinates.view(np.uint64) < size), starts + coordinates * stride
+    return _Rows(is_inside, starts[is_inside], int(starts.max(initial=0, where=is_inside)))
+
+
+@lru_cache(256)
+def _rows_at_origin(fields: TensorMapFields) -> _Rows:
+    return _rows(fields, _box_rows(fields.box[1:], fields.steps[1:]))
+
+
+def _box(context: ActionContext, fields: TensorMapFields, column: int, rows: _Rows, shift: int = 0) -> BoxRows:
     bits = ELEMENTS[fields.element].bits
     first, width, end = column * bits // 8, fields.box[0] * bits // 8, fields.sizes[0] * bits // 8
     if column * bits % (8 * PIECE) or width % PIECE:
         raise Stop(f"the box has {width} bytes from byte {first} of a row", f"both must be multiples of {PIECE}")
-    is_inside, starts = np.ones(1, bool), np.zeros(1, np.int64)
-    for coordinates, size, stride in zip(rows, fields.sizes[1:], fields.strides, strict=True):
-        is_inside, starts = is_inside & (coordinates.view(np.uint64) < size), starts + coordinates * stride
     low, length = max(first, 0), max(min(first + width, end) - max(first, 0), 0)
-    starts = starts[is_inside := is_inside & (length > 0)]
-    memory = (
-        context.in_global(fields.address + low, int(starts.max()) + length)
-        if len(starts)
-        else np.zeros(length, np.uint8)
-    )
+    is_inside, starts = rows[:2] if length else (np.zeros_like(rows.is_inside), rows.starts[:0])
+    address, columns = fields.address + low + shift, slice(low - first, low - first + length)
+    memory = context.in_global(address, rows.last + length) if len(starts) else np.zeros(length, np.uint8)
     windows = np.ndarray((len(memory) - length + 1, length), np.uint8, memory, strides=(1, 1))
-    return BoxRows(
-        (len(is_inside), width),
-        is_inside,
-        slice(low - first, low - first + length),
-        windows,
-        starts,
-        starts + (fields.address + low),
-    )
+    return BoxRows((len(is_inside), width), is_inside, columns, windows, starts, address)
+
+
+def box_of(context: ActionContext, fields: TensorMapFields, column: int, rows: Coordinates) -> BoxRows:
+    return _box(context, fields, column, _rows(fields, rows))
+
+
+def tiled_box(context: ActionContext, fields: TensorMapFields, column: int, corner: Sequence[int]) -> BoxRows:
+    """Away from the edges, all boxes have their rows alike."""
+    if all(0 <= at <= size - side for at, size, side in zip(corner, fields.sizes[1:], fields.box[1:], strict=True)):
+        return _box(context, fields, column, _rows_at_origin(fields), sum(map(mul, corner, fields.strides)))
+    return box_of(context, fields, column, _tiled_rows(fields, corner))

@@ -199,9 +199,9 @@ class ActionContext:
         if self.journal:
             self.journal.note(self.block, self.pc, kind, value)
 
-    def note_copy(self, starts: Offsets, length: int, is_load: bool) -> None:
+    def note_copy(self, address: int, starts: Offsets, length: int, is_load: bool) -> None:
         if self.journal:
-            self.journal.note_copy(self.block, self.pc, starts, length, is_load)
+            self.journal.note_copy(self.block, self.pc, address + starts, length, is_load)
 
     @property
     def skips_products(self) -> bool:

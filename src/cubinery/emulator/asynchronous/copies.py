@@ -13,7 +13,7 @@ from cubinery.arch import tensor_maps
 from cubinery.arch.forms import bits_of
 from cubinery.arch.tensor_maps import ELEMENTS, TensorMapFields
 from cubinery.dtypes import dtype_named
-from cubinery.emulator.asynchronous.boxes import BoxRows, Coordinates, box_of, im2col_rows, tiled_rows
+from cubinery.emulator.asynchronous.boxes import BoxRows, box_of, im2col_rows, tiled_box
 from cubinery.emulator.asynchronous.context import ActionContext, Actor, Offsets, SharedPlace, Stop
 from cubinery.emulator.asynchronous.matrices import PIECE, swizzled
 from cubinery.emulator.asynchronous.mbarriers import Mbarrier, mbarrier_at
@@ -141,7 +141,9 @@ def bulk_copy(statement: ActionSource) -> Action:
             return
         start = 0 if spaces == "SG" else context.place(context.uniforms(source)[0], size, PIECE, is_own=True).offset
         if spaces != "SS":
-            context.note_copy(np.array([context.pair(source if spaces == "SG" else target)]), size, spaces == "SG")
+            context.note_copy(
+                context.pair(source if spaces == "SG" else target), np.zeros(1, np.int64), size, spaces == "SG"
+            )
         if spaces == "GS":
             data, memory = _fetch(context, _pieces(start, size)), _aligned_global(context, context.pair(target), size)
             memory[:] = combine(memory, data) if combine else data
@@ -182,18 +184,23 @@ def _tile(context: ActionContext, fields: TensorMapFields, box: BoxRows, start: 
     return _pieces(start, box.shape[0] * width, fields.swizzle, PIECE << fields.atom)
 
 
-def _row_finder(statement: ActionSource, rank: int) -> Callable[[TensorMapFields, list[int], int], Coordinates]:
-    """It takes the coordinates but for the first, and the offsets of im2col."""
+def _box_finder(
+    statement: ActionSource, rank: int
+) -> Callable[[ActionContext, TensorMapFields, list[int], int], BoxRows]:
+    """It takes the coordinates, and the offsets of im2col."""
     if statement.has("GATHER4", "SCATTER4"):
-        return lambda _, coordinates, __: [np.array(coordinates)]
+        return lambda context, fields, at, _: box_of(context, fields, at[0], [np.array(at[1:])])
     if not statement.has("IM2COL"):
-        return lambda fields, coordinates, _: tiled_rows(fields, coordinates[: rank - 1])
+        return lambda context, fields, at, _: tiled_box(context, fields, at[0], at[1:rank])
     if rank < 3:
         raise NotEmulated(".IM2COL of this rank")
     bits = 16 // (rank - 2)
-    return lambda fields, first, packed: im2col_rows(
-        fields, first, [packed >> bits * axis & (1 << bits) - 1 for axis in range(rank - 2)]
-    )
+
+    def of_pixels(context: ActionContext, fields: TensorMapFields, at: list[int], packed: int) -> BoxRows:
+        offsets = [packed >> bits * axis & (1 << bits) - 1 for axis in range(rank - 2)]
+        return box_of(context, fields, at[0], im2col_rows(fields, at[1:], offsets))
+
+    return of_pixels
 
 
 def _signed(words: list[int]) -> list[int]:
@@ -211,15 +218,15 @@ def _rounded_to_tf32(data: Bytes) -> Bytes:
 def load_tensor(statement: ActionSource) -> Action:
     """The whole box counts as bytes, with what lies beyond the edges."""
     rank, is_multicast, in_pairs = statement.choose(_RANKS), statement.has("MULTICAST"), statement.has("2CTA")
-    find_rows, is_im2col = _row_finder(statement, rank), statement.has("IM2COL")
+    find_box, is_im2col = _box_finder(statement, rank), statement.has("IM2COL")
     (operands, tensor_map), extra = (each.registers[0] for each in statement.addresses), statement.registers
 
     def run(context: ActionContext) -> None:
         address, mbarrier, *words = context.uniforms(operands)
         ranks, offsets = divmod(context.uniforms(extra[0])[0] if extra else 0, 1 << 16)
-        fields, (column, *others) = _tensor_map(context, context.pair(tensor_map), rank, is_im2col), _signed(words)
-        box = box_of(context, fields, column, find_rows(fields, others, offsets))
-        context.note_copy(box.addresses, box.windows.shape[1], is_load=True)
+        fields = _tensor_map(context, context.pair(tensor_map), rank, is_im2col)
+        box = find_box(context, fields, _signed(words), offsets)
+        context.note_copy(box.address, box.starts, box.windows.shape[1], is_load=True)
         if (data := box.windows[box.starts]).shape != box.shape:
             inside, data = data, np.resize(_NAN, box.shape) if fields.fills_nan else np.zeros(box.shape, np.uint8)
             data[box.rows, box.columns] = inside
@@ -241,7 +248,7 @@ def load_tensor(statement: ActionSource) -> Action:
 def store_tensor(statement: ActionSource) -> Action:
     """What lies beyond the edges is dropped."""
     rank, reduction = statement.choose(_RANKS), statement.which(" ".join(_REDUCTIONS), "")
-    find_rows, is_im2col = _row_finder(statement, rank), statement.has("IM2COL")
+    find_box, is_im2col = _box_finder(statement, rank), statement.has("IM2COL")
     operands, tensor_map = (each.registers[0] for each in statement.addresses)
 
     def run(context: ActionContext) -> None:
@@ -249,7 +256,7 @@ def store_tensor(statement: ActionSource) -> Action:
         fields, (column, *others) = _tensor_map(context, context.pair(tensor_map), rank, is_im2col), _signed(words)
         if column < 0 or (min(others, default=0) < 0 and not is_im2col):
             raise Stop(f"a tensor store cannot start at {(column, *others)}", "its coordinates must not be negative")
-        box, element = box_of(context, fields, column, find_rows(fields, others, 0)), ELEMENTS[fields.element]
+        box, element = find_box(context, fields, [column, *others], 0), ELEMENTS[fields.element]
         if element.is_padded:
             raise Stop("a store of padded elements is not emulated")
         start = context.place(address, 0, 128, is_own=True).offset
@@ -257,7 +264,7 @@ def store_tensor(statement: ActionSource) -> Action:
         if reduction and data.size:
             data = _reduction(reduction, element.dtype, element.name.endswith("FTZ"))(box.windows[box.starts], data)
         box.windows[box.starts] = data
-        context.note_copy(box.addresses, box.windows.shape[1], is_load=False)
+        context.note_copy(box.address, box.starts, box.windows.shape[1], is_load=False)
 
     return run
 

@@ -162,34 +162,23 @@ def _job(sums: NDArray[np.uint32], a: Matrix, b: Matrix, **fields: Any) -> bytes
     return products.job_of(sums=sums.ctypes.data, stride=sums.strides[0], **sides, **fields)
 
 
-class PreparedProduct:
-    """One of FP16, BF16 or FP8 in shared memory, into FP32. It is the common kind, and its loop repeats it."""
-
-    def __init__(
-        self,
-        context: ActionContext,
-        sums: NDArray[np.uint32],
-        places: Sequence[MatrixPlaces],
-        numbers: Sequence[Number],
-        rule: TensorSums,
-    ) -> None:
-        context.check_room(max(each.end for each in places))
-        self._places = places  # the job points into these
-        self._job = _job(
-            sums,
-            *(each.elements for each in places),
-            factors=context.shared[context.block].ctypes.data,
-            indexes=[each.elements.ctypes.data for each in places],
-            tables=[_values(each).ctypes.data for each in numbers],
-            code_bytes=numbers[0].room // 8,
-            **_rule(numbers[0], numbers[1], rule, False),
-        )
-
-    def add(self, context: ActionContext, actor: Actor | None) -> None:
-        if actor:
-            for place in self._places:
-                context.touch(context.block, place.pieces, PIECE, AccessKind.ASYNC_READ, actor)
-        products.multiply_at(context.worker, context.address, self._job)
+def job_in_shared(
+    context: ActionContext,
+    sums: NDArray[np.uint32],
+    places: Sequence[MatrixPlaces],
+    numbers: Sequence[Number],
+    rule: TensorSums,
+) -> bytes:
+    """A PRODUCT that decodes its factors from the block's shared memory, whenever it is run."""
+    return _job(
+        sums,
+        *(each.elements for each in places),
+        factors=context.shared[context.block].ctypes.data,
+        indexes=[each.elements.ctypes.data for each in places],
+        tables=[_values(each).ctypes.data for each in numbers],
+        code_bytes=numbers[0].room // 8,
+        **_rule(numbers[0], numbers[1], rule, False),
+    )
 
 
 def add_product(

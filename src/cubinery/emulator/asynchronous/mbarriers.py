@@ -5,8 +5,7 @@ in bits 1-20, the bytes that are pending in bits 21-41, 2^20 less the arrivals t
 phase in bit 63. A phase ends when nothing is pending.
 
 Before sm_90 it is 2^30 less the count in the low half, and in the high half 2^31 less the pending arrivals, which
-carries
-into the phase. Threads poll that with plain loads.
+carries into the phase. Threads poll that with plain loads.
 """
 
 from __future__ import annotations
@@ -19,8 +18,19 @@ from cubinery.arch.forms import bits_of
 from cubinery.cycles.machine import RecordedKind
 from cubinery.emulator.asynchronous.context import ActionContext, Actor, Clock, SharedPlace, Stop
 from cubinery.emulator.asynchronous.registry import Action, ActionSource, Handover, action
-from cubinery.emulator.operands import NotEmulated
-from cubinery.emulator.state import ALLOCATOR_BYTES, MOST_MBARRIERS, RANK_SHIFT, AccessKind, Agent
+from cubinery.emulator.operands import NotEmulated, Op
+from cubinery.emulator.state import (
+    ALLOCATOR_BYTES,
+    MOST_MBARRIERS,
+    PHASE_ENDS,
+    RANK_SHIFT,
+    AccessKind,
+    Agent,
+    block_of,
+    mask_of,
+)
+from cubinery.native.code import shape_of
+from cubinery.native.values import U32, where
 
 _RANGE = 1 << 20
 _SIZE = 8
@@ -45,6 +55,7 @@ class Mbarrier:
         self._word = context.shared[place.block][place.offset : place.offset + _SIZE].data.cast("Q")
         self._phases = 0  # that have ended
         self._gathered, self.passed = np.zeros((2, len(context.knows) if context.has_shadow else 0), np.uint32)
+        self._end = context.blocks["phase_ends"][place.block, place.offset // _SIZE % PHASE_ENDS, None].view("u8").data
         self.is_valid, self.ended_by = False, -1  # the warp that ended the last phase
         self.invalidated_at: int | None = None
 
@@ -56,6 +67,9 @@ class Mbarrier:
         self._word[0], self.is_valid = word, True
         self.passed[:] = self._gathered[:] = 0
         self._context.note_change(self.place.block)
+
+    def invalidate(self) -> None:
+        self.is_valid, self.invalidated_at, self._end[0] = False, self._context.pc, 0
 
     def actor(self) -> Actor:
         """For an access that is over when the current phase is."""
@@ -81,6 +95,7 @@ class Mbarrier:
             phase, pending, self._phases = phase ^ 1, count, self._phases + 1
             self._context.note_change(self.place.block)
             self.ended_by = self._context.warp
+            self._end[0] = self.ended_by << 32 | self.place.offset + 1
             if self._context.has_shadow:
                 self._gathered[self._agent] = self._phases
                 self.passed[:] = self._gathered
@@ -148,8 +163,7 @@ def _invalidate(statement: ActionSource) -> Action:
 
     def run(context: ActionContext) -> None:
         for address, _ in context.groups(statement.addresses[0]):
-            barrier = _slot(context, context.place(address, _SIZE, _SIZE, is_own=True))
-            barrier.is_valid, barrier.invalidated_at = False, context.pc
+            _slot(context, context.place(address, _SIZE, _SIZE, is_own=True)).invalidate()
 
     return run
 
@@ -182,9 +196,10 @@ def _top_bits(data: bytes) -> int:
     return sum(byte >> 7 << at for at, byte in enumerate(data))
 
 
-def _check_phase(statement: ActionSource) -> Action:
+@action("SYNCS.PHASECHK", Handover.POLL)
+def check_phase(statement: ActionSource) -> Action:
     """True if the phase with the parity in bit 31 has ended: that is, if the current one has the other."""
-    statement.ignore("TRANS64", "TRYWAIT")
+    statement.ignore("PHASECHK", "TRANS64", "TRYWAIT")
     statement.need(addresses=1, registers=2)
     [address], (result, operand) = statement.addresses, statement.registers
 
@@ -208,9 +223,28 @@ def _check_phase(statement: ActionSource) -> Action:
     return run
 
 
+def pass_ended_phase(op: Op) -> None:
+    """The usual poll needs no Python: all threads ask for a phase that another warp has ended, and nothing keeps
+    account."""
+    op.ignore("PHASECHK", "TRANS64", "TRYWAIT")
+    code, worker, (address, parity) = op.code, op.worker, op.exactly(2)
+    addresses = address.address().to(U32)
+    location = op.first_lane(addresses)
+    offset = where(location >> RANK_SHIFT == 0, location, location - op.warp.shared_base.get())
+    end = block_of(op.warp).phase_ends[offset // _SIZE % PHASE_ENDS]
+    is_known = (end.place.get() != 0) & (end.place.get() == offset + 1) & (end.warp.get() != worker.current.get())
+    with code.when(is_known & (worker.has_shadow.get() == 0) & (worker.log.get() == 0)):
+        phase = op.warp.shared.follow(shape_of(U32))[offset // 4 + 1].get()
+        with code.when(mask_of((addresses != location) | ((parity.bits() ^ phase) >> 31 == 0)) & op.lanes == 0):
+            op.warp.yields.set(0)
+            op.predicates(code.constant(1) != 0)
+            op.finish()
+            code.give()
+
+
 @action("SYNCS")
 def synchronise(statement: ActionSource) -> Action:
-    make = statement.choose({"EXCH": _set_up, "CCTL": _invalidate, "ARRIVE": _arrive, "PHASECHK": _check_phase})
+    make = statement.choose({"EXCH": _set_up, "CCTL": _invalidate, "ARRIVE": _arrive})
     if not statement.addresses:
         raise NotEmulated("no address")
     return make(statement)

@@ -21,6 +21,7 @@ class Handover(Enum):
 
     ALWAYS = auto()
     FOR_RACES = auto()  # it only orders
+    POLL = auto()  # unless it passes at once
     WARPGROUP = auto()  # once for the four warps
 
 
@@ -50,7 +51,7 @@ class Maker(NamedTuple):
 
 
 ACTIONS: dict[str, Maker] = {}
-OF_FORMS: dict[str, Maker] = {}  # by a mnemonic and its first modifier, where its other forms are native
+OF_FORMS: dict[str, Maker] = {}  # by a mnemonic and its first modifier, where its other forms differ
 
 
 def action(mnemonics: str, gate: Handover = Handover.ALWAYS) -> Callable[[Callable[[ActionSource], Action]], Maker]:
@@ -63,7 +64,7 @@ def action(mnemonics: str, gate: Handover = Handover.ALWAYS) -> Callable[[Callab
 
 def maker_of(layout: Layout) -> Maker | None:
     mnemonic = layout.form.mnemonic
-    return ACTIONS.get(mnemonic) or OF_FORMS.get(".".join([mnemonic, *layout.modifiers.split(".")[1:2]]))
+    return OF_FORMS.get(".".join([mnemonic, *layout.modifiers.split(".")[1:2]])) or ACTIONS.get(mnemonic)
 
 
 def action_of(layout: Layout, word: int, target: Target) -> Action:

@@ -9,6 +9,7 @@ from cubinery.emulator import products
 from cubinery.emulator.asynchronous import matrices
 from cubinery.emulator.asynchronous.context import ActionContext, Actor, Clock, Stop
 from cubinery.emulator.asynchronous.matrices import Factor, Matrix, Number
+from cubinery.emulator.asynchronous.prepared import PreparedProduct
 from cubinery.emulator.asynchronous.registry import Action, ActionSource, Handover, action
 from cubinery.emulator.hazards import beyond
 from cubinery.emulator.operands import NotEmulated
@@ -18,7 +19,6 @@ from cubinery.isa.operands import Immediate, Special
 _ROWS = 64
 _NUMBERS = {name: getattr(matrices, name) for name in ("BF16", "TF32", "E4M3", "E5M2", "U8", "S8")}
 _REGISTER_STEP = 8
-_MOST_PREPARED = 4096
 
 
 class _Groups(list[Clock]):
@@ -84,10 +84,10 @@ def multiply(statement: ActionSource) -> Action:
                 matrices.placement(_descriptor(*own), rows, 32, a_number.room // 8, turned)
                 for own, rows, turned in sides
             ]
-            known = matrices.PreparedProduct(context, context.rows(result, warps), places, (a_number, b_number), rule)
-            if len(context.products) == _MOST_PREPARED:
-                context.products.clear()
-            context.products[key] = known
+            known = PreparedProduct(context, context.rows(result, warps), places, (a_number, b_number), rule)
+            known.keep(context, key)
+        if not actor:
+            known.hand_over(context, first, descriptors.registers[0], adds)
         known.add(context, actor)
 
     def in_general(context: ActionContext, warps: slice, words: list[int], actor: Actor | None) -> None:
