@@ -179,6 +179,24 @@ def test_a_schedule_block_is_no_slower_than_ptxas(file, block, arch):
 
 
 @pytest.mark.filterwarnings("ignore::cubinery.CubinWarning")
+@pytest.mark.parametrize("change", ["none", "in the source", "in the cubin"])
+def test_a_loop_keeps_its_codes_only_if_its_function_is_sound_and_unedited(change, monkeypatch):
+    monkeypatch.setattr("cubinery.passes.searching._fastest", lambda options, _: options[0])
+    cubin = subset(cubinery.Cubin(built("tiled.cu", "sm_80")), ["product"])
+    lines = cubinery.disassemble(cubin).splitlines()
+    first, last = (next(at for at, each in enumerate(lines) if each.startswith(it)) for it in ("// loop", "// end of"))
+    if change != "none":
+        at = next(at for at in range(first, last) if "FFMA" in lines[at] and "[B------" not in lines[at])
+        lines[at] = "[B------" + lines[at].partition("[B")[2][6:]
+        cubin = cubinery.assemble("\n".join(lines))
+        assert errors_of(cubin)
+        lines = cubinery.disassemble(cubin).splitlines() if change == "in the cubin" else lines
+    lines[first:last] = [".schedule afresh", *lines[first:last], ".endschedule"]
+    result = cubinery.assemble("\n".join(lines))
+    assert not errors_of(result) and (result == cubin) == (change == "none")
+
+
+@pytest.mark.filterwarnings("ignore::cubinery.CubinWarning")
 def test_afresh_drops_the_control_codes():
     coded = "[B------:R-:W-:-:S01] LDG.E R9, [R2.64]\n[B------:R-:W-:-:S01] FADD R10, R9, R9\n"
     kept = cubinery.assemble(LOOP.format(f".schedule\n{coded}.endschedule"), "sm_80")

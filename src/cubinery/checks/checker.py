@@ -2,13 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from itertools import chain
 
 from cubinery.analysis.flow import Flow
 from cubinery.binary.functions import ElfFunction
 from cubinery.checks import advice, asynchrony, convergence, copies, declarations, stalls, waits
 from cubinery.checks.faults import CHECKS, Violation
+
+
+def _of_control_codes(flow: Flow) -> Iterator[Violation]:
+    for check in (
+        stalls.illegal_codes,
+        stalls.short_stalls,
+        stalls.stale_reuse,
+        waits.missing_waits,
+        copies.early_reads,
+    ):
+        yield from check(flow)
+
+
+def doubts_control_codes(flow: Flow) -> bool:
+    return any(_of_control_codes(flow))
 
 
 def faults_of(
@@ -18,11 +33,7 @@ def faults_of(
     if not flow.words:
         return []
     found = chain(
-        stalls.illegal_codes(flow),
-        stalls.short_stalls(flow),
-        stalls.stale_reuse(flow),
-        waits.missing_waits(flow),
-        copies.early_reads(flow),
+        _of_control_codes(flow),
         copies.unpadded_copies(flow),
         convergence.diverged_warps(flow, function.is_kernel),
         declarations.counts(flow, function),

@@ -40,6 +40,9 @@ class Emitter(Protocol):
         """A new pair of uniform registers, and the code that loads the memory descriptor into it."""
 
 
+USUAL_THREADS = 128
+
+
 class Convention(NamedTuple):
     """What a function has declared, as far as the passes need it."""
 
@@ -47,6 +50,7 @@ class Convention(NamedTuple):
     register_limit: int = 255
     stack_bytes: int = 0
     yields: int | None = None  # the most instructions between two yields; 0 for as few as can be; None at long stalls
+    threads: int = USUAL_THREADS  # of a block, where a compiled kernel says
 
 
 class Body:

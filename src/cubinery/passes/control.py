@@ -60,7 +60,7 @@ def assign_control(body: Body, mends: bool = False) -> None:
 
 
 def _assigned(body: Body, free: Collection[int], mends: bool) -> _Assigned:
-    flow, (is_kernel, _, _, yields) = body.flow, body.convention
+    flow, is_kernel, yields = body.flow, body.convention.is_kernel, body.convention.yields
     drains = {
         at for at in free if body.instructions[at].drains or "sets_register_limit" in flow.effects[at].operation.traits
     }

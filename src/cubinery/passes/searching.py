@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from cubinery.analysis.loops import Loops
 from cubinery.arch.forms import union
-from cubinery.ir.body import Body
-from cubinery.ir.instruction import Instr
+from cubinery.ir.body import USUAL_THREADS, Body
 from cubinery.isa.effects import FILES
 from cubinery.passes.control import assign_control
 from cubinery.passes.ordering import reorder_blocks
@@ -20,7 +19,6 @@ if TYPE_CHECKING:
 
 _FEWEST, _MOST = 8, 4000  # instructions of a loop that may move
 _MOVES_EACH, _MOST_MOVES = 150, 100_000
-_MENDINGS = 3
 _SATURATED = 0.995
 
 
@@ -43,12 +41,9 @@ class _Option(NamedTuple):
     is_restored: bool = False  # it has the control codes that `afresh` dropped
 
 
-def _restore(body: Body, scope: DraftScope) -> list[Instr]:
-    code = (body.instructions[at] for run in scope.runs for at in run if at in scope.named)
-    restored = [each for each in code if each.proposal and each.dropped_bits]
-    for instr in restored:
+def _restore(body: Body, scope: DraftScope) -> None:
+    for instr in (body.instructions[at] for run in scope.runs for at in run if at in scope.named):
         body.set_control_code(instr, instr.bare_word | instr.dropped_bits)
-    return restored
 
 
 def _fastest(options: Sequence[_Option], was_scheduled: bool) -> _Option:
@@ -58,7 +53,8 @@ def _fastest(options: Sequence[_Option], was_scheduled: bool) -> _Option:
 
 
 class _LoopSearch:
-    """The launch is not known, so a loop is timed with one warp on each scheduler, with two, and with all that fit."""
+    """The launch is not known, so a loop is timed with one block on a multiprocessor, with two, and with all that
+    fit."""
 
     def __init__(self, body: Body, number: int, blocks: Collection[int], mends: bool) -> None:
         from cubinery.arch.chips import chip_of
@@ -67,8 +63,10 @@ class _LoopSearch:
 
         self._body, self._number, self._blocks, self._mends = body, number, blocks, mends
         registers = (union(each.touched for each in body.flow.effects) & FILES["R"]).bit_length() + 2
-        most = max(occupancy(body.target, 128, 128, registers, 0, 0, 1).blocks, 2)
-        self._sites = [JudgedSite(chip_of(body.target.name), count, 4) for count in sorted({1, 2, most})]
+        threads = -(-body.convention.threads // 32) * 32
+        most = occupancy(body.target, threads, threads, registers, 0, 0, 1).blocks
+        counts = {1, 2, most} if threads == USUAL_THREADS else {1, min(most, 2), most}
+        self._sites = [JudgedSite(chip_of(body.target.name), count, threads // 32) for count in sorted(counts - {0})]
 
     def _started(self, is_reordered: bool) -> Body:
         body = self._body.copy()
@@ -97,30 +95,15 @@ class _LoopSearch:
             revise(body, scope, option.outcomes)
         return body
 
-    def _as_given(self, scope: DraftScope) -> list[_Option]:
-        """The loop with those of its old control codes that need no mending."""
-        for _ in range(_MENDINGS):
-            body = self._body.copy()
-            originals = dict(zip(body.instructions, self._body.instructions, strict=True))
-            if not (restored := _restore(body, scope)):
-                break
-            assign_control(body, self._mends)
-            assign_control(mended := body.copy(), mends=True)
-            if len(mended.instructions) != len(body.instructions):
-                break
-            words = dict(zip(body.instructions, mended.flow.words, strict=True))
-            if not (unfit := [each for each in restored if words[each] != each.word]):
-                return [_Option(self._time(body)[0], False, None, is_restored=True)]
-            for each in unfit:
-                originals[each].dropped_bits = 0
-        return []
-
-    def best(self, scope: DraftScope, starts: Collection[bool]) -> _Option:
+    def best(self, scope: DraftScope, starts: Collection[bool], may_restore: bool) -> _Option:
         from cubinery.search.drafting import LoopDraft
         from cubinery.search.rounds import Budget, Round
         from cubinery.search.state import Freedom
 
-        given, options, drafts = self._as_given(scope), list[_Option](), list["LoopDraft"]()
+        given, options, drafts = list[_Option](), list[_Option](), list["LoopDraft"]()
+        if may_restore:
+            restored = _Option((), False, None, is_restored=True)
+            given.append(restored._replace(cycles=self._time(self.apply(self._body.copy(), restored, scope))[0]))
         was_scheduled = any(self._body.instructions[at].proposal for run in scope.runs for at in run)
         for is_reordered in starts:
             coded, hinted = self._started(is_reordered), self._started(is_reordered)
@@ -140,8 +123,11 @@ class _LoopSearch:
         return _fastest(given + options, was_scheduled)
 
 
-def search_blocks(body: Body, blocks: Collection[int], unordered: Collection[int], mends: bool) -> None:
-    """Those that are `unordered` are still as they were written, and list scheduling gives them a second start."""
+def search_blocks(body: Body, blocks: Collection[int], unordered: Collection[int], mends: bool, is_sound: bool) -> None:
+    """Those that are `unordered` are still as they were written, and list scheduling gives them a second start.
+
+    If the function `is_sound` with its dropped control codes, a loop keeps those unless something faster is found.
+    """
     from cubinery.cycles.paths import Paths
     from cubinery.search.drafting import DraftScope
 
@@ -159,6 +145,7 @@ def search_blocks(body: Body, blocks: Collection[int], unordered: Collection[int
         fixed = {at for at in movable if not body.flow.effects[at].runs}
         scope = DraftScope(runs, loop.blocks, movable - fixed, splits, movable, 0, False)
         search = _LoopSearch(body, number, own, mends)
-        search.apply(body, search.best(scope, [False, True][: 1 + bool(own)]), scope)
+        may_restore = is_sound and all(code[at].proposal and not code[at].waits for at in movable)
+        search.apply(body, search.best(scope, [False, True][: 1 + bool(own)], may_restore), scope)
         waiting -= own
     reorder_blocks(body, waiting)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from cubinery.binary.attributes import ParameterRecord
@@ -19,6 +20,8 @@ class Limits(NamedTuple):
 
     parameter_base: int | None = None
     registers: int = 255
+    threads: int | None = None
+    is_unedited: Callable[[bytes], bool] = lambda code: False
 
 
 def declarations_of(source: Source, block: Block, outer: Scope, limits: Limits) -> tuple[KernelDeclarations, int]:

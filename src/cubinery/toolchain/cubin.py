@@ -122,9 +122,15 @@ def common_banks_of(elf: Elf) -> dict[int, int]:
     return bank_sizes(each for each in elf.sections if not isinstance(each.info, Section))
 
 
+def declared_threads(function: ElfFunction) -> int | None:
+    """Of a block: the most, or just so many."""
+    bounds = [each.values for each in function.attributes if each.id in (Id.MAX_THREADS, Id.REQNTID)]
+    counts = [math.prod(side for side in sides if isinstance(side, int)) for sides in bounds]
+    return min(MOST_THREADS, *counts) if counts else None
+
+
 def kernel_of(function: ElfFunction, arch: str, common_banks: dict[int, int]) -> Kernel:
     local, stack = function.section(".nv.local."), function.value(Id.MIN_STACK_SIZE)
-    bounds = (each.values for each in function.attributes if each.id in (Id.MAX_THREADS, Id.REQNTID))
     return Kernel(
         function.name,
         arch,
@@ -136,7 +142,7 @@ def kernel_of(function: ElfFunction, arch: str, common_banks: dict[int, int]) ->
         dict(sorted((common_banks | bank_sizes(function.owned)).items())),
         tuple(Parameter(each.offset, each.size) for each in function.parameters),
         len(function.code.data),
-        min([MOST_THREADS, *(math.prod(side for side in sides if isinstance(side, int)) for sides in bounds)]),
+        MOST_THREADS if (threads := declared_threads(function)) is None else threads,
     )
 
 

@@ -232,7 +232,8 @@ class KernelEditor:
         with fragments.located():
             if not body.instructions:
                 raise body.error(None, "no instruction is left", "end it with EXIT")
-            lower(body, fragments.translator, PassOptions(fragments.converging, False, reschedule, self._mends))
+            plan = PassOptions(fragments.converging, False, reschedule, self._mends, lifted.is_unedited)
+            lower(body, fragments.translator, plan)
             lifted.write_back(body, list(fragments.parameters.values()))
             image = writer.write(lifted.elf)
             if image != bytes(self._cubin) and any(each.is_mercury for each in lifted.elf.sections):

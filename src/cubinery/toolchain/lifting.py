@@ -22,10 +22,10 @@ from cubinery.binary.functions import ElfFunction, functions_of
 from cubinery.binary.model import Attribute, Elf
 from cubinery.binary.moves import Move, references
 from cubinery.diagnostics import Diagnostic, Error, gathered
-from cubinery.ir.body import NOP, Body, Convention, Locator, pad
+from cubinery.ir.body import NOP, USUAL_THREADS, Body, Convention, Locator, pad
 from cubinery.ir.instruction import Instr, LabelRef
 from cubinery.isa.control import Control
-from cubinery.toolchain.cubin import Cubin, elf_of, target_of
+from cubinery.toolchain.cubin import Cubin, declared_threads, elf_of, target_of
 from cubinery.toolchain.following import beyond_limit, cannot_move, follow_moves, obstacles
 
 _MOST_REGISTERS = 255
@@ -67,8 +67,12 @@ class Lifted:
             instructions[offset // 16].own_labels = (addresses.instruction(offset),)
         body = Body(self.target, instructions, locator)
         body.tables = addresses.indirect
-        body.convention = Convention(self.function.is_kernel, self.function.value(Id.MAXREG_COUNT) or _MOST_REGISTERS)
+        limit, threads = self.function.value(Id.MAXREG_COUNT) or _MOST_REGISTERS, declared_threads(self.function)
+        body.convention = Convention(self.function.is_kernel, limit, threads=threads or USUAL_THREADS)
         return body
+
+    def is_unedited(self, code: bytes) -> bool:
+        return code == self.function.code.data[: 16 * self._padding_start]
 
     def write_back(self, body: Body, parameters: Sequence[ParameterRecord]) -> None:
         """The body has been through the passes. `parameters` are the function's own, and perhaps more."""

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from cubinery.ir.body import Body, Convention, Emitter
+from cubinery.ir.body import USUAL_THREADS, Body, Convention, Emitter
 from cubinery.passes.arranging import arrange
 from cubinery.passes.control import assign_control
 from cubinery.passes.converging import choose_barriers
@@ -30,10 +30,20 @@ class PassOptions(NamedTuple):
     is_new: bool = False  # no compiler made the function
     reschedules: bool = False  # every control code is worked out afresh
     mends: bool = False  # given control codes may no longer suit each other
+    is_unedited: Callable[[bytes], bool] = lambda code: False  # whether a cubin came with just that code
 
 
 def _numbers(spans: Sequence[tuple[SourceLine, SourceLine]]) -> list[tuple[int, int]]:
     return [(opening.number, closing.number) for opening, closing in spans]
+
+
+def _is_sound(body: Body, plan: PassOptions) -> bool:
+    """Whether its dropped control codes are those of its cubin, with the same code, and no check doubts them."""
+    from cubinery.checks.checker import doubts_control_codes
+
+    words = [word | instr.dropped_bits for word, instr in zip(body.flow.words, body.instructions, strict=True)]
+    code = b"".join(word.to_bytes(16, "little") for word in words)
+    return plan.is_unedited(code) and not doubts_control_codes(body.flow.with_code(words, body.flow.effects))
 
 
 def lower(body: Body, emitter: Emitter, plan: PassOptions) -> None:
@@ -53,6 +63,7 @@ def lower(body: Body, emitter: Emitter, plan: PassOptions) -> None:
     if plan.is_new:
         close(body, emitter)
     searched = searched_blocks(body)
+    is_sound = bool(searched) and _is_sound(body, plan)
     for instr in (each for each in body.instructions if each.region not in searched):
         instr.proposal = None
     unordered = searched - {each.region for each in body.instructions if each.virtuals}
@@ -62,7 +73,7 @@ def lower(body: Body, emitter: Emitter, plan: PassOptions) -> None:
     if plan.is_new and is_written:
         add_workarounds(body)
     if searched:
-        search_blocks(body, searched, unordered, plan.mends)
+        search_blocks(body, searched, unordered, plan.mends, is_sound)
     assign_control(body, plan.mends)
     if plan.is_new:
         check_numbers_hold(body, origins)
@@ -106,7 +117,8 @@ def lower_block(source: Source, block: Block, declared: KernelDeclarations, limi
         warps.declare_hidden(declared.scope)
     body = translator.body()
     limit = min(limits.registers, declared.register_limit)
-    body.convention = Convention(block.head.name == ".kernel", limit, declared.number(".stack"), declared.yields)
+    stack, threads = declared.number(".stack"), limits.threads or USUAL_THREADS
+    body.convention = Convention(block.head.name == ".kernel", limit, stack, declared.yields, threads)
     body.roles = block.warps.outermost
     if len(problems.found) == errors:
         if declared.mbarriers:
@@ -114,9 +126,7 @@ def lower_block(source: Source, block: Block, declared: KernelDeclarations, limi
         if block.regions and block.regions.spans:
             _time(body, translator, block.regions)
         with problems.at(block.head.line):
-            lower(
-                body,
-                translator,
-                PassOptions(block.converging.spans, block.is_new, reschedule or source.text.repairs_all),
-            )
+            reschedules = reschedule or source.text.repairs_all
+            plan = PassOptions(block.converging.spans, block.is_new, reschedules, is_unedited=limits.is_unedited)
+            lower(body, translator, plan)
     _store(body, block)

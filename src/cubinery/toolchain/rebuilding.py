@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from functools import cached_property, partial
+from math import prod
 from typing import TYPE_CHECKING, NamedTuple
 
 from cubinery.analysis.needs import needs_of
@@ -10,6 +11,7 @@ from cubinery.binary import editing, writer
 from cubinery.binary.attributes import BYTE, Id
 from cubinery.binary.functions import BARRIERS_LOW, ElfFunction, functions_of
 from cubinery.binary.model import Attribute, Elf, FileType, Section
+from cubinery.cycles.occupancy import MOST_THREADS
 from cubinery.diagnostics import Diagnostic, Error
 from cubinery.source.code import LinkedCode
 from cubinery.source.directives import Directive
@@ -35,6 +37,12 @@ class _Part(NamedTuple):
     def is_edited(self) -> bool:
         counts = self.header.count(".registers"), self.header.count(".barriers")
         return checksum(self.code.data, *counts) != self.header.origin.number("checksum")
+
+
+def _is_unedited(block: Block, code: bytes) -> bool:
+    counts = {each.name: each.arguments[:1] for each in block.directives}
+    numbers = (each.number() for name in (".registers", ".barriers") for each in counts.get(name, ()))
+    return checksum(code, *numbers) == origin_of(block).number("checksum")
 
 
 class Rebuilding:
@@ -136,7 +144,9 @@ class Rebuilding:
         attributes = {
             each.arguments[0].text: each for each in block.directives if each.name == ".attribute" and each.arguments
         }
-        limits = Limits()
+        limits = Limits(is_unedited=partial(_is_unedited, block))
+        if sides := attributes.get("REQNTID") or attributes.get("MAX_THREADS"):
+            limits = limits._replace(threads=min(prod(each.number(32) for each in sides.arguments[1:]), MOST_THREADS))
         if (bank := attributes.get("PARAM_CBANK")) and len(bank.arguments) == 3:
             limits = limits._replace(parameter_base=bank.arguments[2].number(32) & 0xFFFF)
         if most := attributes.get("MAXREG_COUNT"):
