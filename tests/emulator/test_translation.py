@@ -10,7 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cubinery.native.records import Array, Int32, NativeRecord, records
+from cubinery.native.kinds import Array, Int32, NativeRecord
+from cubinery.native.records import records
 from cubinery.native.translation import translated
 
 LIMIT = 9

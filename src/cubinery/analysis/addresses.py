@@ -26,6 +26,7 @@ from cubinery.isa.operands import Immediate, Register, operands_of
 from cubinery.isa.shapes import shapes_of, target_field
 
 START, END = ".start", ".end"
+PLACES = Memo[int, str](".L_{:04x}".format)
 _BRANCH_FAMILY = re.compile(rb"[\x40-\x5f\xce]")  # the low byte of each opcode that can hold or take an address
 _MOVE_FAMILY = re.compile(rb"[\x02\x24\x82]")  # that of MOV, IMAD.MOV and UMOV
 _IMAD = 0x24
@@ -55,7 +56,7 @@ class Labels:
         if offset == self.size:
             return END
         self.places.add(offset)
-        return f".L_{offset:04x}"
+        return PLACES[offset]
 
     def boundary(self, offset: int) -> str:
         """The label of a function's start or end."""

@@ -54,6 +54,10 @@ def words_of(code: bytes | bytearray) -> list[int]:
     return list(map(int.from_bytes, struct.Struct("16s" * (len(code) // 16)).unpack_from(code), repeat("little")))  # type: ignore[arg-type]
 
 
+def code_of(words: Iterable[int]) -> bytes:
+    return b"".join([word.to_bytes(16, "little") for word in words])
+
+
 def union(masks: Iterable[int]) -> int:
     return reduce(or_, masks, 0)
 

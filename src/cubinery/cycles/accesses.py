@@ -6,7 +6,7 @@ from typing import Annotated
 
 from cubinery.cycles.machine import REGION_LOW, SECTOR_BITS
 from cubinery.cycles.steps import LANES, LINE, SECTOR
-from cubinery.native.records import Array, Int32, NativeRecord
+from cubinery.native.kinds import Array, Int32, NativeRecord
 
 SHARED, LOCAL, GLOBAL = range(3)
 _BANKS, _WORD = 32, 4

@@ -6,7 +6,7 @@ from enum import IntEnum, auto
 from typing import Annotated
 
 from cubinery.cycles.steps import CAUSES, PIPES, RESOURCES, STATES, SUB_CORES, WARPGROUP_BOARD, IssueStep
-from cubinery.native.records import Array, Int32, NativeRecord
+from cubinery.native.kinds import Array, Int32, NativeRecord
 
 MOST_WARPS, MOST_BLOCKS, MOST_QUEUED, MOST_GROUPS = 64, 32, 16, 64
 CLUSTER_BARRIER = 16  # after the block's own

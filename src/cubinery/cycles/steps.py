@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import IntEnum, auto
 from typing import NamedTuple
 
-from cubinery.native.records import NativeRecord
+from cubinery.native.kinds import NativeRecord
 
 SUB_CORES, LANES = 4, 32
 SECTOR, LINE = 32, 128  # bytes

@@ -104,10 +104,15 @@ class Decoder:
         entry.template = entry.template or template
         return statement
 
-    def regular_statement(self, word: int) -> str | None:
-        """The same, but only where other values would give the same text around them."""
-        text, entry = self.statement(word), self._entry(word)
-        return text if text and entry and entry.template and "unchecked" not in text else None
+    def with_texts(self, word: int, texts: dict[int, str]) -> str:
+        """The statement with other texts for some fields; or nothing, if other values might change the rest of it."""
+        entry = self._entry(word)
+        if not entry or not (entry.template or self.statement(word)) or not entry.template:
+            return ""
+        pattern, guards, fields = entry.template
+        shown = [texts.get(at) or known[word >> low & mask] for at, (low, mask, known) in enumerate(fields)]
+        text = pattern.format(*shown)
+        return "" if _REFUSED in shown else guards[word >> GUARD_LOW & 15] + text.rstrip().replace("  {", " {")
 
     def target_field(self, word: int) -> Field:
         """The field behind a statement's TARGET."""

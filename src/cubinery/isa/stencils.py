@@ -1,180 +1,222 @@
-"""Whole functions to text and back, with no Python for each instruction.
+"""Long code to text and back, with no Python for each instruction.
 
-A *stencil* is an instruction with its general registers taken out. A cubin of 300,000 instructions has some 8,000.
-So only those are decoded or encoded, and one `%` puts all of a function's registers back.
+A *stencil* is an instruction with its registers and its branch target taken out. A cubin of 300,000 instructions has
+some thousands.
+So only those are decoded or encoded, and `stencil_loops` puts the registers back. What a stencil cannot do is left to
+the decoder and the encoder: odd forms, and all mistakes.
 """
 
 from __future__ import annotations
 
 import re
-import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from itertools import compress
-from operator import itemgetter
+from typing import NamedTuple
 
-from cubinery.arch.forms import ONES, Field, Form, flag_low
+from cubinery.arch.forms import CONTROL_MASK, ONES, WORD, Field, Form, code_of, flag_low, opcode_of, union
 from cubinery.arch.target import Target
+from cubinery.isa import stencil_loops as loops
 from cubinery.isa.codec import codec
-from cubinery.isa.layout import alignment_of
-from cubinery.isa.memo import Memo
+from cubinery.isa.control import Control
+from cubinery.isa.layout import Layout, alignment_of
+from cubinery.isa.solver import implies_descriptor
+from cubinery.isa.stencil_loops import CONTROL_BYTES, HOLE, LONGEST, MOST_HOLES, SLOTS, TAKEN_OUT, Kind, Table
+from cubinery.native.standalone import Room, record_of, standalone
 
-_PLACES = (2, 3, 4, 8)  # the bytes of a word that can hold a register
-_FIELDS = {Field("R", ((8 * place, 8),)): place for place in _PLACES}
-_SAMPLES = (200, 208, 216, 224)  # which stand in for registers, and suit any width
-_RZ, _WIDEST = 255, 8
-_REGISTER = re.compile(r"R(?<![\w.]R)([0-9]+)")
-_NAMES = [str(number) for number in range(_RZ)]
-_TEXT, _WIDTHS, _IS_LEFT = map(itemgetter, range(3))
-_IS_NAMED = bytes(0 if number == _RZ else 0xFF for number in range(256))
+BATCH = 8192  # lines
+_FILES, _WIDEST = ("R", "UR"), 8
+_SAMPLES = (16, 24, 32, 40, 48)  # which stand in for registers, and suit any width
+_LEFT, _PLAIN, _NOTED, _BRANCH = (bytes([each]) for each in (Kind.LEFT, Kind.PLAIN, Kind.NOTED, Kind.BRANCH))
+_RUN, _LABELS, _BRANCHES, _SPECIAL = map(
+    re.compile, (b"[^%b]+" % _LEFT, bytes([Kind.LABEL]), _BRANCH, b"[^%b]" % _PLAIN)
+)
+
+
+def _uniform_bits(machine: Target) -> int:
+    return machine.registers["UR"].bit_length() if machine.registers["UR"] < 64 else 8
+
+
+def _free_fields(form: Form, machine: Target) -> dict[int, Field]:
+    """Those that make no difference to the rest of the text: a target, and a register in a byte, unless it is RZ."""
+    found, bits = {}, {"R": 8, "UR": 0 if implies_descriptor(form) else _uniform_bits(machine)}
+    for at, field in enumerate(form.fields):
+        flags, others = form.table_mask >> flag_low(at) & 15, union(it.mask for it in form.fields if it is not field)
+        if (form.table_mask | union(each.mask for each in form.access) | others) & field.mask:
+            continue
+        is_register = field == Field(field.kind, ((field.runs[0][0] & ~7, bits.get(field.kind, 0)),))
+        if (is_register and not flags & ~ONES) or (field.kind == "relative" and not flags):
+            found[at] = field
+    return found
+
+
+class _Hole(NamedTuple):
+    field: Field
+    text: str  # in a template
+
+
+def _holes_of(layout: Layout, machine: Target) -> dict[int, _Hole]:
+    """By the index of the field of each free register."""
+    holes = {}
+    for at, field in _free_fields(layout.form, machine).items():
+        if field.kind in _FILES and (width := layout.access[at].width) <= _WIDEST:
+            place = field.runs[0][0] // 8
+            holes[at] = _Hole(field, f"{HOLE | width - 1 << 4 | place:c}{_FILES.index(field.kind):c}")
+    return holes
 
 
 @cache
-def _keeping(bits: int, shift: int = 0) -> bytes:
-    return bytes((byte & bits) << shift for byte in range(256))
+def _misfits(registers: int) -> bytes:
+    widths = [(each, alignment_of(each)) for each in range(1, _WIDEST + 1)]
+    return bytes(sum(1 << it - 1 for it, step in widths if at % step or at + it > registers) for at in range(256))
 
 
-def _number(column: bytes | bytearray) -> int:
-    return int.from_bytes(column, "little")
+class _Templates:
+    """The Python side of a `Table`."""
 
-
-def _interleaved(columns: Sequence[bytes]) -> bytearray:
-    rows = bytearray(len(columns) * len(columns[0]))
-    for at, column in enumerate(columns):
-        rows[at :: len(columns)] = column
-    return rows
-
-
-def control_keys(code: bytes) -> Sequence[int]:
-    """For each word, its top 32 bits with only the control code left."""
-    columns = (
-        bytes(len(code) // 16),
-        code[13::16].translate(_keeping(0xFE)),
-        code[14::16],
-        code[15::16].translate(_keeping(3)),
-    )
-    return struct.unpack(f"<{len(code) // 16}I", _interleaved(columns))
-
-
-def _free_places(form: Form) -> dict[int, int]:
-    """Those whose register makes no difference to the rest of the text, unless it is RZ; each with its field's
-    index."""
-    watched = form.table_mask
-    found = ((at, field) for at, field in enumerate(form.fields) if field in _FIELDS and not watched & field.mask)
-    return {_FIELDS[field]: at for at, field in found if not watched >> flag_low(at) & 15 & ~ONES}
-
-
-class Stencils:
-    """What a stencil cannot do is left to the decoder and the encoder: odd forms, and all mistakes."""
-
-    def __init__(self, machine: Target) -> None:
-        self._target, self._decoder = machine, codec(machine).decoder
-        self._holes, self._texts = Memo(self._holes_of), Memo(self._text_of)
-        self._kinds: dict[tuple[int, tuple[int, ...]], bytes | None] = {}
-        self._misfits = bytes(map(self._widths_refused, range(256)))
-
-    def _widths_refused(self, number: int) -> int:
-        """A bit for each width of which a register cannot be the first."""
-        widths = range(1, _WIDEST + 1)
-        return sum(
-            1 << it - 1 for it in widths if number % alignment_of(it) or number + it > self._target.registers["R"]
+    def __init__(self, machine: Target, make: Callable[[bytes, int], bytes]) -> None:
+        """`make` takes a key and its slot."""
+        self._target, self._make, self._known = machine, make, 0
+        self._holes: dict[int, dict[int, _Hole]] = {}
+        self._heap, self._keys, self._templates, self._taken = (
+            Room(2 * SLOTS * LONGEST),
+            *(Room(SLOTS, "i") for _ in range(3)),
         )
+        self.stencils, self.kinds = Room(BATCH, "i"), Room(BATCH)
+        self._rooms = {"controls": Room(BATCH, "i"), "registers": Room(MOST_HOLES * BATCH), "misfits": Room(512)}
+        self._rooms["misfits"].bytes[:] = b"".join(_misfits(machine.registers[each]) for each in _FILES)
+        self._rooms |= {"heap": self._heap, "keys": self._keys, "templates": self._templates, "taken": self._taken}
+        self.table = record_of(Table, end=1, stencils=self.stencils, kinds=self.kinds, **self._rooms)
+        self.table.uniform_mask = (1 << _uniform_bits(machine)) - 1
 
-    def _holes_of(self, opcode: int) -> bytes:
-        forms = list(map(_free_places, self._target.forms_of_opcode(opcode)))
-        return bytes(0xFF if forms and all(place in each for each in forms) else 0 for place in _PLACES)
+    def holes(self, layout: Layout) -> dict[int, _Hole]:
+        if (known := self._holes.get(id(layout))) is None:  # the decoder keeps its layouts
+            known = self._holes[id(layout)] = _holes_of(layout, self._target)
+        return known
 
-    def _widths(self, word: int, places: tuple[int, ...]) -> bytes | None:
-        """A bit for the width of each of those registers. None if one is not free."""
+    def make_room(self) -> None:
+        """For a batch."""
+        if self.table.count > SLOTS // 2:
+            self._keys.bytes[:] = bytes(len(self._keys.bytes))
+            self.table.end, self.table.count, self._known = 1, 0, 0
+
+    def learn(self) -> None:
+        heap, keys, end = self._heap.bytes, self._keys.items, self.table.end
+        for slot in self._taken.items[self._known : self.table.count].tolist():
+            template = self._make(heap[(at := keys[slot]) + 1 : at + 1 + heap[at]], slot)
+            template = (template if len(template) < LONGEST else _LEFT) + b"\n"
+            self._templates.items[slot] = end
+            heap[end : (end := end + len(template))] = template
+        self.table.end, self._known = end, self.table.count
+
+
+class StencilPrinter:
+    def __init__(self, machine: Target, noted: str) -> None:
+        """The lines that have the text `noted` are pointed out."""
+        self._target, self._decoder, self._noted = machine, codec(machine).decoder, noted
+        self._templates, self._masks = _Templates(machine, self._template), Room(32 << 13)
+        self._free: dict[int, set[Field]] = {}  # by opcode, the registers that are free in all its forms
+        self._text = Room(4 * BATCH * LONGEST)
+        self._read, self._write = standalone(loops.read_words), standalone(loops.write_lines)
+
+    def _learn_opcode(self, opcode: int) -> None:
+        forms = [{*_free_fields(each, self._target).values()} for each in self._target.forms_of_opcode(opcode)]
+        fields = set.intersection(*forms) if forms else set()
+        self._free[opcode] = registers = {each for each in fields if each.kind in _FILES}
+        shown = WORD & ~CONTROL_MASK & ~union(each.mask for each in fields - registers)
+        self._masks.bytes[32 * opcode : 32 * opcode + 32] = code_of([shown, union(each.mask for each in registers)])
+
+    def _template(self, key: bytes, _: int) -> bytes:
+        word = int.from_bytes(key, "little")
+        if len(key) == CONTROL_BYTES:
+            control = Control.of(word << 104)
+            return _PLAIN + f"    {control} /*".encode() if control.in_range else _LEFT
         if (layout := self._decoder.layout(word)) is None:
-            return None
-        if (key := (id(layout), places)) not in self._kinds:
-            free = _free_places(layout.form)
-            widths = [layout.access[free[place]].width if place in free else _WIDEST + 1 for place in places]
-            self._kinds[key] = bytes(1 << each - 1 for each in widths) if max(widths, default=0) <= _WIDEST else None
-        return self._kinds[key]
+            return _LEFT
+        free, holes = self._free[opcode_of(word)], self._templates.holes(layout)
+        texts = {
+            at: it.field.kind + it.text for at, it in holes.items() if it.field in free and not it.field.mask & word
+        }
+        is_whole = len(texts) == sum(not each.mask & word for each in free)
+        text = self._decoder.with_texts(word, texts) if is_whole else ""
+        return (_NOTED if self._noted in text else _PLAIN) + f"*/ {text} ;".encode("latin-1") if text else _LEFT
 
-    def _fits(self, registers: bytes | bytearray, stencils: Sequence[tuple[object, ...]]) -> bool:
-        return not _number(registers.translate(self._misfits)) & _number(b"".join(map(_WIDTHS, stencils)))
-
-    def _text_of(self, stencil: bytes) -> tuple[str, bytes]:
-        holes, sample = self._holes[stencil[0] | (stencil[1] & 15) << 8 | (stencil[11] & 8) << 9], bytearray(stencil)
-        places = tuple(
-            [place for place, is_hole in zip(_PLACES, holes, strict=True) if is_hole and stencil[place] != _RZ]
-        )
-        for place, number in zip(places, _SAMPLES, strict=False):
-            sample[place] = number
-        word = _number(sample)
-        text, widths = self._decoder.regular_statement(word), self._widths(word, places)
-        if text and widths is not None:
-            at = 0
-            for number in _SAMPLES[: len(places)]:
-                at = text.find(name := f"R{number}", at) if text.count(f"R{number}") == 1 else -1
-                text = text.replace(name, "R%s") if at >= 0 else ""
-            if text:
-                return text, widths
-        return "%.0s" * len(places), bytes(len(places))
-
-    def statements(self, code: bytes) -> list[str]:
-        """As the decoder gives them; or an empty string, for a word that must be given to that."""
-        count, keys = len(code) // 16, bytearray(code)
-        high = (
-            _number(code[1::16].translate(_keeping(15))) | _number(code[11::16].translate(_keeping(8, 1)))
-        ).to_bytes(count, "little")
-        holes = b"".join(map(self._holes.__getitem__, struct.unpack(f"<{count}H", _interleaved((code[::16], high)))))
-        columns, ones = [], (1 << 8 * count) - 1
-        for at, place in enumerate(_PLACES):
-            column = code[place::16]
-            values, taken = _number(column), _number(holes[at :: len(_PLACES)]) & _number(column.translate(_IS_NAMED))
-            keys[place::16] = (values & ~taken).to_bytes(count, "little")
-            columns.append((values | ones ^ taken).to_bytes(count, "little"))
-        keys[13::16], keys[14::16], keys[15::16] = (
-            code[13::16].translate(_keeping(1)),
-            bytes(count),
-            code[15::16].translate(_keeping(0xFC)),
-        )
-        registers = _interleaved(columns).translate(None, bytes([_RZ]))
-        stencils = list(map(self._texts.__getitem__, struct.Struct("16s" * count).unpack(keys)))
-        if not count or not self._fits(registers, stencils):
-            return [""] * count
-        return ("\n".join(map(_TEXT, stencils)) % tuple(map(_NAMES.__getitem__, registers))).split("\n")
-
-    def assembler(self, encode: Callable[[str], int | None]) -> Callable[[Sequence[str]], tuple[bytes, list[int]]]:
-        """From lines that `encode` takes to their words, and the indexes of those that must be given to it after
-        all."""
-        numbers = Memo[str, int](lambda text: int(text) if text in _NAMES else _RZ)
-
-        def template(stencil: str) -> tuple[bytes, bytes, bool]:
-            samples = _SAMPLES[: (count := stencil.count("\0"))]
-            word = encode(stencil.replace("%", "%%").replace("\0", "R%d") % samples) if count <= len(_SAMPLES) else None
-            if word is not None:
-                data = word.to_bytes(16, "little")
-                places = tuple([place for place in _PLACES if data[place] in samples])
-                if (
-                    tuple([data[place] for place in places]) == samples
-                    and (widths := self._widths(word, places)) is not None
-                ):
-                    parts = [
-                        data[start + 1 : stop].replace(b"%", b"%%")
-                        for start, stop in zip((-1, *places), (*places, 16), strict=True)
-                    ]
-                    return b"%c".join(parts), widths, False
-            return bytes(16) + b"%.0a" * count, bytes(count), True
-
-        templates = Memo(template)
-
-        def assembled(lines: Sequence[str]) -> tuple[bytes, list[int]]:
-            pieces = _REGISTER.split(text := "\n".join(lines))
-            if lines and "\0" not in text:
-                registers = bytes(map(numbers.__getitem__, pieces[1::2]))
-                stencils = list(map(templates.__getitem__, "\0".join(pieces[::2]).split("\n")))
-                if self._fits(registers, stencils):
-                    return b"".join(map(_TEXT, stencils)) % tuple(registers), list(
-                        compress(range(len(lines)), map(_IS_LEFT, stencils))
-                    )
-            return bytes(16 * len(lines)), list(range(len(lines)))
-
-        return assembled
+    def lines(self, code: bytes) -> tuple[list[str], list[int]]:
+        """As they are printed, but with TARGET; and the indexes of those that are noted, or are left and so empty."""
+        templates, lines, special = self._templates, list[str](), list[int]()
+        for first in range(0, len(code) // 16, BATCH):
+            templates.make_room()
+            part, done = code[16 * first : 16 * (first + BATCH)], 0
+            while (done := self._read(templates.table, part, done, count := len(part) // 16, self._masks)) < count:
+                self._learn_opcode(opcode_of(int.from_bytes(part[16 * done : 16 * done + 16], "little")))
+            templates.learn()
+            length = self._write(templates.table, part, 16 * first, count, self._text)
+            lines += str(self._text.items[:length], "ascii").split("\n")
+            special += [first + each.start() for each in _SPECIAL.finditer(templates.kinds.bytes, 0, count)]
+        return lines, special
 
 
-stencils_of = cache(Stencils)
+class PrintedRun(NamedTuple):
+    """Lines in a row that are as `disasm` prints them. Indexes count its words."""
+
+    start: int  # the number of its first line,
+    stop: int  # and of the one after its last
+    code: bytes
+    numbers: bytes  # of each word's line, as C's ints
+    labels: list[tuple[str, int, int]]  # each with its index and its line
+    branches: list[tuple[int, str, Field]]  # their labels are still to be put in those fields
+
+
+class StencilAssembler:
+    def __init__(
+        self, machine: Target, control: Callable[[str], int], encode: Callable[[str], tuple[int, Field | None] | None]
+    ) -> None:
+        """`control` gives the bits for the start of a line, or a negative number; `encode` a word, and its label's
+        field."""
+        self._layout, self._control, self._encode = codec(machine).decoder.layout, control, encode
+        self._templates, self._fields = _Templates(machine, self._template), dict[int, Field]()
+        self._code, self._numbers, self._before = Room(16 * BATCH + 16), Room(BATCH + 1, "i"), Room(BATCH + 1, "i")
+        self._read, self._write = standalone(loops.read_lines), standalone(loops.write_words)
+
+    def _template(self, key: bytes, slot: int) -> bytes:
+        text = key.decode()
+        if text.startswith("\n"):
+            return _PLAIN + bits.to_bytes(16, "little") if (bits := self._control(text[1:])) >= 0 else _LEFT
+        samples, has_label = _SAMPLES[: key.count(TAKEN_OUT)], text.endswith("\n")
+        found = self._encode(text.replace("%", "%%").replace(chr(TAKEN_OUT), "R%d").replace("\n", ".L_0000") % samples)
+        if not found or has_label != bool(found[1]) or (layout := self._layout(found[0])) is None:
+            return _LEFT
+        word, field = found
+        numbers = [it.extract(word) if it.kind in _FILES else -1 for it in layout.form.fields]
+        known = self._templates.holes(layout)
+        holes = [known[at] for each in samples if numbers.count(each) == 1 and (at := numbers.index(each)) in known]
+        if len(holes) != len(samples):
+            return _LEFT
+        if field:
+            self._fields[slot] = field
+        rest = code_of([word & ~union(each.field.mask for each in holes)])
+        return (_BRANCH if field else _PLAIN) + rest + "".join([each.text for each in holes]).encode("latin-1")
+
+    def runs(self, lines: Sequence[str], first: int) -> Iterator[PrintedRun]:
+        """Of a batch, whose first line has that number."""
+        templates, text = self._templates, "\n".join([*lines, ""]).encode("ascii", "replace")
+        templates.make_room()
+        self._read(templates.table, text, len(lines))
+        templates.learn()
+        self._write(templates.table, len(lines), first, self._code, self._numbers, self._before)
+        kinds, before, slots = templates.kinds.bytes[: len(lines)], self._before.items, templates.stencils.items
+        for start, stop in (each.span() for each in _RUN.finditer(kinds)):
+            low, high = before[start], before[stop]
+            labels, branches = (
+                [each.start() for each in it.finditer(kinds, start, stop)] for it in (_LABELS, _BRANCHES)
+            )
+            yield PrintedRun(
+                first + start,
+                first + stop,
+                self._code.bytes[16 * low : 16 * high],
+                self._numbers.items[low:high].tobytes(),
+                [(lines[at][:-1], before[at] - low, first + at) for at in labels],
+                [
+                    (before[at] - low, lines[at].partition(" ;")[0].rpartition(" ")[2], self._fields[slots[at]])
+                    for at in branches
+                ],
+            )

@@ -27,6 +27,7 @@ class Compiler:
         cpu = llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
         target = llvm.Target.from_triple(cpu[0])
         self._machine = target.create_target_machine(*cpu[1:], opt=1, reloc="pic", codemodel="small")
+        self._for_any_cpu = target.create_target_machine(opt=2, reloc="pic", codemodel="small")
         self._objects = ObjectCache(f"{__version__} {llvm.llvm_version_info} {cpu}")
         self._linker = llvm.create_lljit_compiler(suppress_errors=True)
         self._libraries: list[Any] = []
@@ -52,15 +53,23 @@ class Compiler:
                 self._link({name: self._objects.get(key, lambda _: self._compile(text()))}, set())
             return self.addresses[name]
 
-    def _compile(self, text: str) -> bytes:
+    def bare_code(self, text: str) -> bytes:
+        """What runs at any address on any CPU of this kind, from its first byte. Empty if it would need linking."""
+        with _lock:
+            compiled = llvm.ObjectFileRef.from_data(self._compile(text, self._for_any_cpu))
+            sections = {each.name(): each.data() for each in compiled.sections()}
+        return b"" if sections.keys() & {b".rel.text", b".rela.text"} else bytes(sections.get(b".text", b""))
+
+    def _compile(self, text: str, machine: Any = None) -> bytes:
+        machine = machine or self._machine
         parsed = llvm.parse_assembly(text, llvm.create_context())
-        parsed.triple, parsed.data_layout = self._machine.triple, str(self._machine.target_data)
+        parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
         parsed.verify()
         passes = llvm.create_new_module_pass_manager()
         passes.add_sroa_pass()
         passes.add_simplify_cfg_pass()
-        passes.run(parsed, llvm.create_pass_builder(self._machine, llvm.create_pipeline_tuning_options()))
-        return bytes(self._machine.emit_object(parsed))
+        passes.run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+        return bytes(machine.emit_object(parsed))
 
     def _link(self, objects: dict[str, bytes], calls: set[str]) -> None:
         builder = llvm.JITLibraryBuilder().add_current_process()

@@ -8,27 +8,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import cache
 from operator import attrgetter
-from typing import Annotated, Any, Generic, NamedTuple, TypeAlias, TypeVar, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, NamedTuple, get_args, get_origin, get_type_hints
 
 import numpy as np
 from numpy.typing import NDArray
 
-T = TypeVar("T")
-Int32: TypeAlias = Annotated[int, "i4"]
-
-
-class NativeRecord:
-    """Its methods are translated too."""
-
-
-class Array(Generic[T]):
-    """Elements that lie one after the other, records included. No index is checked."""
-
-    def __getitem__(self, index: int) -> T:
-        raise NotImplementedError
-
-    def __setitem__(self, index: int, value: T) -> None:
-        raise NotImplementedError
+from cubinery.native.kinds import Array, NativeRecord
 
 
 class Slot(NamedTuple):

@@ -77,7 +77,15 @@ class _Function:
         self._run(_definitions(code.co_filename)[code.co_firstlineno].body)
         head = f'define {linkage} {_spelled(result)} @"{_symbol(self._function)}"({", ".join(map(str, parameters))})'
         slots = [f"%{name} = alloca {_spelled(kind)}" for name, kind in self._variables.items()]
-        return "\n".join([f"{head} nounwind {{", *slots, *self._lines, f"ret {_spelled(result)} zeroinitializer", "}"])
+        return "\n".join(
+            [
+                f'{head} nounwind "no-jump-tables"="true" {{',
+                *slots,
+                *self._lines,
+                f"ret {_spelled(result)} zeroinitializer",
+                "}",
+            ]
+        )
 
     def _fresh(self) -> str:
         self._count += 1
@@ -152,7 +160,9 @@ class _Function:
         pointer = self._emit(f"inttoptr {address._replace(kind=int)} to ptr").name
         if slot.dtype.itemsize == 8:
             return self._emit(f"load {_spelled(slot.kind)}, ptr {pointer}", slot.kind)
-        return self._emit(f"sext i32 {self._emit(f'load i32, ptr {pointer}').name} to i64")
+        narrow = f"i{8 * slot.dtype.itemsize}"
+        loaded = self._emit(f"load {narrow}, ptr {pointer}").name
+        return self._emit(f"{'zext' if slot.dtype.kind == 'u' else 'sext'} {narrow} {loaded} to i64")
 
     def _assign(self, target: ast.expr, value: _Value) -> None:
         if isinstance(target, ast.Name):
@@ -161,7 +171,8 @@ class _Function:
             return
         slot, address = self._place(target)
         stored = str(self._as(value, slot.kind))
-        stored = stored if slot.dtype.itemsize == 8 else f"i32 {self._emit(f'trunc {stored} to i32').name}"
+        if (narrow := f"i{8 * slot.dtype.itemsize}") != "i64":
+            stored = f"{narrow} {self._emit(f'trunc {stored} to {narrow}').name}"
         self._lines.append(f"store {stored}, ptr {self._emit(f'inttoptr i64 {address.name} to ptr').name}")
 
     def _value(self, node: ast.expr) -> _Value:
@@ -262,7 +273,8 @@ class _Function:
                 raise TypeError(f"cannot translate `{ast.unparse(node)}`")
 
 
-def _text(function: Callable[..., Any]) -> str:
+def text_of(function: Callable[..., Any]) -> str:
+    """LLVM IR, with the function first."""
     called, texts = [function], ["declare double @llvm.ceil.f64(double)", "declare i64 @llvm.ctpop.i64(i64)"]
     for each in called:  # which grows
         texts.append(_Function(each, called).text("" if each is function else "internal"))
@@ -279,7 +291,7 @@ def translated(function: Callable[..., Any]) -> Callable[..., Any]:
         each for path in (function.__code__.co_filename, __file__) for each in Path(path).parent.glob("*.py")
     )
     key = _symbol(function) + "".join(each.read_text("utf-8") for each in files)
-    address = compiler().address_of(_symbol(function), key, lambda: _text(function))
+    address = compiler().address_of(_symbol(function), key, lambda: text_of(function))
     *types, result = (ctypes.c_double if each is float else ctypes.c_int64 for each in _kinds(function).values())
     native = ctypes.CFUNCTYPE(result, *types)(address)
     return lambda *given: native(*(each.ctypes.data if isinstance(each, np.ndarray) else each for each in given))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import IntEnum, auto
 from typing import Annotated
 
-from cubinery.native.records import Array, Int32, NativeRecord
+from cubinery.native.kinds import Array, Int32, NativeRecord
 
 TICK = 16  # parts of a cycle
 REGISTERS = 528  # of all files, numbered as in `isa.effects`

@@ -5,10 +5,9 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from functools import cached_property
-from itertools import repeat
 
 from cubinery.analysis.addresses import END, START
-from cubinery.arch.forms import OPCODE_MASK, opcode_bits
+from cubinery.arch.forms import OPCODE_MASK, code_of, opcode_bits, words_of
 from cubinery.arch.target import Target
 from cubinery.binary.moves import Move
 from cubinery.diagnostics import Error
@@ -24,12 +23,13 @@ _PRINTED = re.compile(r"\.([LI])_([0-9a-f]{4,8})")
 class LinkedCode:
     def __init__(self, source: Source, block: Block, old_size: int, machine: Target) -> None:
         self.source, self.block, self.old_size, self.target = source, block, old_size, machine
-        self.words = block.words
-        self._written = len(self.words)
+        self._written = block.count
         if 16 * self._written != self.old_size:
-            self._written = pad(self.words, machine)
-        self._places = {name: 16 * min(index, len(self.words)) for name, (index, _) in block.labels.items()}
-        self._places |= {START: 0, END: 16 * len(self.words)}
+            self._written = pad(words := words_of(block.code), machine)
+            block.code = bytearray(code_of(words))
+        count = block.count
+        self._places = {name: 16 * (index if index < count else count) for name, (index, _) in block.labels.items()}
+        self._places |= {START: 0, END: 16 * count}
         self._deleted: set[str] = set()
         self._follow_instructions()
 
@@ -39,7 +39,7 @@ class LinkedCode:
         found = [old if old is not None and old % 16 == 0 and old < self.old_size else None for old in marks]
         for index in self.block.added & set(range(len(found))) if self.block.added else ():
             found[index] = None
-        return found + [None] * (len(self.words) - len(found))
+        return found + [None] * (self.block.count - len(found))
 
     def _follow_instructions(self) -> None:
         """An `.I_` label belongs to the instruction with its offset, wherever that is now."""
@@ -105,9 +105,11 @@ class LinkedCode:
 
     def link(self) -> None:
         """Give each waiting statement the address of its label."""
+        code = self.block.code
         for index, reference in self.block.references:
             try:
-                self.words[index] |= reference.bits(self.place(reference.label) if reference.label else 0, 16 * index)
+                bits = reference.bits(self.place(reference.label) if reference.label else 0, at := 16 * index)
+                code[at : at + 16] = (int.from_bytes(code[at : at + 16], "little") | bits).to_bytes(16, "little")
             except Error as error:
                 line = self.source.line(self.block.numbers[index])
                 with self.source.problems.at(line):
@@ -115,13 +117,18 @@ class LinkedCode:
 
     @cached_property
     def data(self) -> bytes:
-        return b"".join(map(int.to_bytes, self.words, repeat(16), repeat("little")))  # type: ignore[arg-type]
+        return bytes(self.block.code)
+
+    @cached_property
+    def words(self) -> list[int]:
+        return words_of(self.data)
 
     def offsets_of(self, mnemonic: str) -> list[int]:
         found = []
         for opcode in self.target.opcodes.get(mnemonic, ()):
             candidates = (match.start() for match in re.finditer(re.escape(bytes([opcode & 0xFF])), self.data[::16]))
-            found += [16 * index for index in candidates if self.words[index] & OPCODE_MASK == opcode_bits(opcode)]
+            words = ((16 * at, int.from_bytes(self.data[16 * at : 16 * at + 16], "little")) for at in candidates)
+            found += [offset for offset, word in words if word & OPCODE_MASK == opcode_bits(opcode)]
         return sorted(found)
 
     @cached_property
@@ -133,7 +140,7 @@ class LinkedCode:
     @cached_property
     def has_moved(self) -> bool:
         return (
-            16 * len(self.words) != self.old_size
+            len(self.block.code) != self.old_size
             or any(old != new for old, new in self.anchors.items())
             or any(old not in (None, 16 * index) for index, old in enumerate(self.origins))
         )

@@ -29,10 +29,9 @@ class Listed(NamedTuple):
 
 def listing(elf: Elf, function: ElfFunction, machine: Target, sources: SourceLines) -> list[Listed]:
     """Without the padding at its end."""
-    controls, statements, _ = Printer(elf, machine).decode(function)
     lines = [
         Listed(16 * index, *pair, sources.spelled(function.name, 16 * index))
-        for index, pair in enumerate(zip(map(str.strip, controls), statements, strict=True))
+        for index, pair in enumerate(Printer(elf, machine).decode(function))
     ]
     while lines and lines[-1].statement == "NOP":
         lines.pop()

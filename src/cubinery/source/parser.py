@@ -3,27 +3,30 @@
 from __future__ import annotations
 
 import re
+from array import array
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import TYPE_CHECKING, NamedTuple
 
-from cubinery.arch.forms import CONTROL_MASK, Field, words_of
+from cubinery.arch.forms import CONTROL_MASK, Field, code_of
 from cubinery.arch.target import Target, target
 from cubinery.diagnostics import Diagnostic, Error, Speller, did_you_mean, gathered
 from cubinery.ir.instruction import LabelRef
 from cubinery.isa import control
 from cubinery.isa.instruction import parse_raw
-from cubinery.source import FORMAT_VERSION
+from cubinery.source import FORMAT_VERSION, WORTH_STENCILS
 from cubinery.source.converging import Converging
 from cubinery.source.directives import STRING, Directive, SourceLine, Token, parse_directive
 from cubinery.source.includes import Includes
 from cubinery.source.notations import ANNOTATIONS, UNANNOTATED, annotation_bits, control_bits
 from cubinery.source.sharing import shared_map
-from cubinery.source.statements import CONTROLS, PLAIN, PRINTED_LABEL, Batch, Pending, Statements, check_label
+from cubinery.source.statements import CONTROLS, PLAIN, PRINTED_LABEL, Pending, Statements, check_label
 from cubinery.source.text import Text
 from cubinery.source.warps import DIRECTIVES, WarpDirectives
 
 if TYPE_CHECKING:
+    from cubinery.isa.stencils import PrintedRun
     from cubinery.source.regions import Regions
 
 MOST_ERRORS = 1000
@@ -37,8 +40,8 @@ _SCHEDULE_OPTIONS = ("afresh", "quick")
 _BRACKETS = (".schedule", ".endschedule", ".time", ".endtime", ".converge", ".endconverge", ".end")
 ALL_DIRECTIVES = (*IN_FUNCTION, *OF_KERNEL, *OF_FILE, *ANYWHERE, *_BRACKETS, *DIRECTIVES)
 UNNAMED = "kernel"  # the name of the kernel in a source that is only instructions
-_BYTES, _BATCH = "    .bytes ", 2048
-_PRINTED_BYTES = re.compile(rf'{re.escape(_BYTES)}"[0-9a-f ]*+"')
+_BYTES = "    .bytes "
+_PRINTED_BYTES = re.compile(rf'{re.escape(_BYTES)}"(?:[0-9a-f]{{8}} ?)++"')
 _OWN = 0.45  # what is left to do for the lines of a batch, beside the encoding
 _COMMENT = re.compile(rf"({STRING})|//.*|/\*.*?(?:\*/|$)|\(\*.*?\*\)|^\s*\.CUASM_OFFSET_LABEL\S*")
 _DIVISION = re.compile(r"[\w)]//[\w(]")
@@ -78,8 +81,8 @@ class Block:
 
     head: Directive
     directives: list[Directive] = field(default_factory=list)
-    words: list[int] = field(default_factory=list)
-    numbers: list[int] = field(default_factory=list)  # the line of each word
+    code: bytearray = field(default_factory=bytearray)
+    numbers: array[int] = field(default_factory=lambda: array("i"))  # the line of each word
     labels: dict[str, tuple[int, int]] = field(default_factory=dict)  # the next word's index, and the label's line
     references: list[tuple[int, LabelRef]] = field(default_factory=list)  # of the words that wait for a label
     written: dict[int, Written] = field(default_factory=dict)
@@ -91,6 +94,14 @@ class Block:
     warps: WarpDirectives = field(default_factory=WarpDirectives)
     is_implied: bool = False  # it has no .kernel line
     is_annotated: bool = False  # its control codes are written as nvdisasm 12.8 writes them
+
+    @property
+    def count(self) -> int:
+        return len(self.code) // 16
+
+    def add(self, word: int, number: int) -> None:
+        self.code += word.to_bytes(16, "little")
+        self.numbers.append(number)
 
     @property
     def is_new(self) -> bool:
@@ -207,52 +218,65 @@ class Source:
 
     def _read_all(self, lines: list[str], processes: int) -> None:
         """Lines that look as they were printed are encoded many at a time, once the target is known."""
-        start = 0
-        while start < len(lines) and not (self._block and self.target):
-            self._read_line(SourceLine(start := start + 1, lines[start - 1]))
-        batches = [range(at, min(at + _BATCH, len(lines))) for at in range(start, len(lines), _BATCH)]
+        at = 1
+        while at <= len(lines) and not (self._block and self.target):
+            self._read_line(SourceLine(at, lines[at - 1]))
+            at += 1
+        for run in self._runs(lines, at, processes) if len(lines) - at >= WORTH_STENCILS else ():
+            self._read_others(range(at, run.start))
+            self._take(run)
+            at = run.stop
+        self._read_others(range(at, len(lines) + 1))
 
-        def prepared(batch: range) -> Batch:
-            return self.statements.batch(lines[batch.start : batch.stop])
+    def _runs(self, lines: list[str], first: int, processes: int) -> Iterator[PrintedRun]:
+        from cubinery.isa.stencils import BATCH
 
-        weights = [len(each) if lines[each.start].startswith(("    [", ".L_")) else 1 for each in batches]
-        for batch, (code, breaks) in zip(batches, shared_map(prepared, batches, weights, processes, _OWN), strict=True):
-            words, done, at = words_of(code), 0, batch.start
-            for place, bits in (*breaks, (len(batch), None)):
-                if (end := batch.start + place) > at:
-                    self._take(words[done : (done := done + end - at)], at + 1)
-                if bits is not None:
-                    done += bits >= 0
-                    self._read_other(end + 1, bits)
-                at = end + 1
-            self._progress(batch.stop / len(lines))
+        stencils, starts = self.statements.stencils(), range(first, len(lines) + 1, BATCH)
 
-    def _take(self, words: list[int], first: int) -> None:
-        if (block := self._block) and not self._comment_start and not self._is_careful:
-            block.words += words
-            block.numbers += range(first, first + len(words))
-        else:
-            self._read_lines(enumerate(self.lines[first - 1 : first - 1 + len(words)], first))
+        def runs_from(start: int) -> list[PrintedRun]:
+            return list(stencils.runs(lines[start - 1 : start - 1 + BATCH], start))
 
-    def _read_other(self, number: int, bits: int) -> None:
-        """`bits` is as `plain_control` gives it."""
+        weights = [BATCH if lines[each - 1].startswith(("    [", ".L_")) else 1 for each in starts]
+        for start, runs in zip(starts, shared_map(runs_from, starts, weights, processes, _OWN), strict=True):
+            self._progress(start / len(lines))
+            yield from runs
+
+    def _take(self, run: PrintedRun) -> None:
+        block = self._block
+        count = block.count if block else 0
+        labels = {name: (count + index, number) for name, index, number in run.labels}
+        is_plain = not self._comment_start and not self._is_careful and len(labels) == len(run.labels)
+        if not block or not is_plain or block.written or not block.labels.keys().isdisjoint(labels):
+            self._read_others(range(run.start, run.stop))
+            return
+        block.code += run.code
+        block.numbers.frombytes(run.numbers)
+        block.labels |= labels
+        block.references += [(count + index, LabelRef(label, 0, field)) for index, label, field in run.branches]
+
+    def _read_others(self, numbers: range) -> None:
+        """Rows of `.bytes` become one directive."""
+        for is_data, group in groupby(numbers, lambda each: bool(_PRINTED_BYTES.fullmatch(self.lines[each - 1]))):
+            if is_data and not self._block and not self._comment_start:
+                line = self.line((rows := list(group))[0])
+                text = "".join([each[len(_BYTES) + 1 : -1] for each in self.lines[rows[0] - 1 : rows[-1]]])
+                self.directives.append(Directive(".bytes", [Token(f'"{text}"', line, len(_BYTES) + 1)], {}, line))
+            else:
+                for number in group:
+                    self._read_other(number)
+
+    def _read_other(self, number: int) -> None:
         block, text = self._block, self.lines[number - 1]
-        if self._comment_start or self._is_careful:
-            pass
-        elif block and bits >= 0:
-            if (found := self.statements.encoded[text[PLAIN:].partition("*/")[2]]) is not None:
+        if block and self.target and not self._comment_start and not self._is_careful:
+            bits = CONTROLS[text[:PLAIN]]
+            if bits >= 0 and (found := self.statements.encoded[text[PLAIN:].partition("*/")[2]]) is not None:
                 if isinstance(found, Pending):
-                    block.references.append((len(block.words), found.reference))
-                block.words.append(bits | (found.word if isinstance(found, Pending) else found))
-                block.numbers.append(number)
+                    block.references.append((block.count, found.reference))
+                block.add(bits | (found.word if isinstance(found, Pending) else found), number)
                 return
-        elif block and bits == PRINTED_LABEL and text[:-1] not in block.labels:
-            block.labels[text[:-1]] = len(block.words), number
-            return
-        elif not block and _PRINTED_BYTES.fullmatch(text):
-            line = SourceLine(number, text)
-            self.directives.append(Directive(".bytes", [Token(text[len(_BYTES) :], line, len(_BYTES) + 1)], {}, line))
-            return
+            if bits == PRINTED_LABEL and text[:-1] not in block.labels:
+                block.labels[text[:-1]] = block.count, number
+                return
         self._read_line(SourceLine(number, text))
 
     def _blanked(self, line: SourceLine) -> str:
@@ -278,7 +302,7 @@ class Source:
         if code:
             with self.problems.at(line):
                 self._read_code(code, line)
-        written = self._block.written.get(len(self._block.words) - 1) if self._block and "/*" in line.text else None
+        written = self._block.written.get(self._block.count - 1) if self._block and "/*" in line.text else None
         if self._block and written and line.number - self._block.numbers[-1] <= 1:
             written.halves += tuple(int(half, 16) for half in _HALF_WORD.findall(line.text))
 
@@ -322,7 +346,7 @@ class Source:
         check_label(name)
         if name in labels:
             raise Error(f"label {name} is already on {self.text.describe(labels[name][1])}", "give one another name")
-        labels[name] = len(block.words), line.number
+        labels[name] = block.count, line.number
 
     def _close(self) -> None:
         if self._schedule:
@@ -428,8 +452,7 @@ class Source:
             _INSTRUCTION.fullmatch(code),
         )
         assert match
-        block.words.append(0)
-        block.numbers.append(line.number)
+        block.add(0, line.number)
         if match[3]:
             raise line.error("unexpected text after the ;", "write one instruction a line", match.start(3) + 1)
         bits, text = None, match[2].rstrip()
@@ -449,12 +472,12 @@ class Source:
                 bits = UNANNOTATED.bits
             if text[:6].upper() == "UNDEF ":  # CuAssembler's name for a raw word
                 word = parse_raw(f".raw {text[6:].strip()}") or 0
-                block.words[-1] = word if bits is None else word & ~CONTROL_MASK | bits
+                block.code[-16:] = code_of([word if bits is None else word & ~CONTROL_MASK | bits])
             elif bits is None and (raw := parse_raw(text)) is not None:
-                block.words[-1] = raw
+                block.code[-16:] = code_of([raw])
             else:
                 region = self._regions if self._schedule else 0
-                block.written[len(block.words) - 1] = Written(text, match.start(2) + 1, bits, region)
+                block.written[block.count - 1] = Written(text, match.start(2) + 1, bits, region)
         except Error as error:
             raise line.locate(error, match.start(2) + 1) from None
 

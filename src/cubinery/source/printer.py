@@ -5,11 +5,10 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from itertools import accumulate, compress, pairwise
-from operator import not_
-from typing import NamedTuple
+from itertools import accumulate, pairwise
+from typing import TYPE_CHECKING, NamedTuple
 
-from cubinery.analysis.addresses import Addresses, Labels
+from cubinery.analysis.addresses import PLACES, Addresses, Labels
 from cubinery.arch.forms import CONTROL_MASK
 from cubinery.arch.target import Target
 from cubinery.binary.attributes import BYTE, WORDS, Id, ParameterRecord, parameter_attribute, parameter_of
@@ -25,16 +24,19 @@ from cubinery.isa.control import Control
 from cubinery.isa.decoder import TARGET
 from cubinery.isa.instruction import RAW, raw_statement
 from cubinery.isa.memo import Memo
-from cubinery.isa.stencils import control_keys, stencils_of
-from cubinery.source import FORMAT_VERSION
+from cubinery.source import FORMAT_VERSION, WORTH_STENCILS
 from cubinery.source.directives import ASCENDING, AUTO, quote, spell_name
 from cubinery.source.elf_printer import print_elf
 from cubinery.source.remarks import loop_remarks, source_remarks
 from cubinery.source.sharing import shared_map
 from cubinery.source.spelling import attribute_line, checksum, reference_names, relocation_name
 
-_BANK_ZERO = re.compile(r"c\[0x0\] ?\[(0x[0-9a-f]+)\]")
-_LAST_NUMBER = re.compile(r"(?: -?0x[0-9a-f]+)?(?= \{|$)")
+if TYPE_CHECKING:
+    from cubinery.isa.stencils import StencilPrinter
+
+_BANK_ZERO_TEXT = "c[0x0]"
+_BANK_ZERO = re.compile(r" ?\[(0x[0-9a-f]+)\]")  # what follows that
+_LAST_NUMBER = re.compile(r"(?: -?0x[0-9a-f]+)?(?= \{| ;)")
 _REST = 0.3  # what it takes to write the text out, beside what it takes to make it
 _CODE_WIDTH = 84  # where a comment on an instruction starts, if there is room
 
@@ -44,9 +46,9 @@ def comment(text: str) -> str:
     return text if text.isascii() and text.isprintable() else ascii(text)[1:-1]
 
 
-def _control_text(top: int) -> str:
-    """For the top 32 bits of a word. Empty for a control code that cannot be written."""
-    control = Control.of(top << 96)
+def _control_text(bits: int) -> str:
+    """Empty for a control code that cannot be written."""
+    control = Control.of(bits)
     return f"    {control} " if control.in_range else ""
 
 
@@ -61,13 +63,10 @@ class Printer:
         self.elf, self._target, self._lines, self._with_calls = elf, machine, lines, with_calls
         self._decoder = decoder = codec(machine).decoder
         self._names = reference_names(elf)
-        self._stencils, self._statements = (
-            stencils_of(machine),
-            Memo[int, str](lambda word: decoder.statement(word) or ""),
-        )
+        self._statements = Memo[int, str](lambda word: decoder.statement(word) or "")
         self._controls = Memo(_control_text)
-        self._constants = Memo[str, int](lambda text: int(match[1], 16) if (match := _BANK_ZERO.search(text)) else -1)
-        self._offsets: list[str] = []
+        self._stencils: StencilPrinter | None = None
+        self._constants = Memo[str, int](lambda text: int(match[1], 16) if (match := _BANK_ZERO.match(text)) else -1)
         self._warnings: list[Diagnostic] = []
         self._references: defaultdict[Section, list[Reference]] = defaultdict(list)
         for reference in references(elf):
@@ -80,6 +79,10 @@ class Printer:
         functions, labels = functions_of(self.elf), {}
         sizes = [len(function.code.data) for function in functions]
         total = sum(sizes) or 1
+        if total >= 16 * WORTH_STENCILS:
+            from cubinery.isa.stencils import StencilPrinter
+
+            self._stencils = StencilPrinter(self._target, _BANK_ZERO_TEXT)
         results = shared_map(self._function, functions, sizes, processes, _REST)
         for function, done, printed in zip(functions, accumulate(sizes), results, strict=True):
             labels[function] = printed.labels
@@ -89,53 +92,54 @@ class Printer:
             progress(done / total)
         yield print_elf(self.elf, self._names, labels, checksum(original))
 
-    def decode(self, function: ElfFunction) -> tuple[list[str], list[str], Addresses]:
-        """The control code of each instruction, and its statement with labels in place of addresses."""
-        code = function.code.data
-        statements, controls = (
-            self._stencils.statements(code),
-            list(map(self._controls.__getitem__, control_keys(code))),
-        )
-        for index in compress(range(len(statements)), map(not_, statements)) if not all(statements) else ():
-            statements[index] = self._statements[
-                int.from_bytes(code[16 * index : 16 * index + 16], "little") & ~CONTROL_MASK
-            ]
-        is_known = all(statements) and all(controls)
-        raw = [] if is_known else [at for at, text in enumerate(statements) if not text or not controls[at]]
-        for index in raw:
+    def _decoded(self, function: ElfFunction) -> tuple[list[str], list[int], Addresses]:
+        """A line for each instruction, with labels in place of addresses; and those that may read a parameter."""
+        code, raw = function.code.data, []
+        count = len(code) // 16
+        lines, special = self._stencils.lines(code) if self._stencils else ([""] * count, list(range(count)))
+        for index in [index for index in special if not lines[index]]:
             word = int.from_bytes(code[16 * index : 16 * index + 16], "little")
-            statements[index], controls[index] = raw_statement(word), "    "
+            control, statement = self._controls[word & CONTROL_MASK], self._statements[word & ~CONTROL_MASK]
+            if not control or not statement:
+                control, statement = "    ", raw_statement(word)
+                raw.append(index)
+            lines[index] = f"{control}/*{16 * index:04x}*/ {statement} ;"
         addresses = Addresses(function, self._target, self._references[function.code])
         for index, (label, _) in addresses.operands.items():
-            if TARGET in (statement := statements[index]):
-                statements[index] = statement.replace(TARGET, label)
-            elif controls[index].strip():
-                statements[index] = _LAST_NUMBER.sub(f" {label}", statement, 1)
+            if TARGET in (line := lines[index]):
+                lines[index] = line.replace(TARGET, label)
+            elif RAW not in line:
+                lines[index] = _LAST_NUMBER.sub(f" {label}", line, 1)
         if raw:
             addresses.pin(16 * raw[0], "a raw word may hold an address")
             what = f"{len(raw)} words are" if len(raw) > 1 else "1 word is"
             message = f"{function.name}: {what} unknown on {self._target.name}, the first at {16 * raw[0]:#x}"
             self._warnings.append(Diagnostic(message, f"each is kept as {RAW}", "warning"))
-        return controls, statements, addresses
+        return lines, special, addresses
+
+    def decode(self, function: ElfFunction) -> list[tuple[str, str]]:
+        """The control code and the statement of each instruction."""
+        lines = self._decoded(function)[0]
+        return [(line.partition("/*")[0].strip(), line.partition("*/ ")[2].removesuffix(" ;")) for line in lines]
 
     def _function(self, function: ElfFunction) -> _Printed:
         self._warnings = []
-        controls, statements, addresses = self.decode(function)
+        lines, readers, addresses = self._decoded(function)
         if function.registers > 255 or function.barriers > 16:
             raise corrupt(f"{function.name} declares {function.registers} registers and {function.barriers} barriers")
         demangled = demangle(function.name)
         parameters = function.parameters
         run = _parameter_run(function, parameters)
         attributes = list(self._attributes(function, run, addresses))
-        code = self._code(function, parameters, addresses, controls, statements)
-        lines = [
+        self._annotate(function, parameters, addresses, lines, readers)
+        heading = [
             *self._header(function, parameters if run else [], demangled),
             *attributes,
             *(f"    .pinned {quote(pin)}" for pin in addresses.pins),
         ]
         labels = Labels(addresses.size, addresses.calls)
         labels.tables = addresses.tables
-        return _Printed("\n".join(["", *lines, "", f"{code}.end\n"]), labels, self._warnings)
+        return _Printed("\n".join(["", *heading, "", *lines, ".end\n"]), labels, self._warnings)
 
     def _header(self, function: ElfFunction, parameters: list[ParameterRecord], demangled: str) -> Iterator[str]:
         if demangled != function.name:
@@ -175,44 +179,43 @@ class Printer:
                 spelled = addresses.in_attribute(attribute)
             yield attribute_line(attribute, self._names, spelled)
 
-    def _code(
+    def _annotate(
         self,
         function: ElfFunction,
         parameters: list[ParameterRecord],
         addresses: Addresses,
-        controls: list[str],
-        statements: list[str],
-    ) -> str:
-        self._offsets += [f"/*{16 * index:04x}*/ " for index in range(len(self._offsets), len(statements))]
-        pieces = [" ;\n"] * (4 * len(statements))  # four to a line
-        pieces[::4], pieces[1::4], pieces[2::4] = controls, self._offsets[: len(statements)], statements
-        notes = self._parameter_notes(function.parameter_base or 0, parameters, statements)
+        lines: list[str],
+        readers: list[int],
+    ) -> None:
+        """Add the labels and the comments to the lines."""
+        notes = self._parameter_notes(function.parameter_base or 0, parameters, lines, readers)
         for reference in self._references[function.code]:
             relocation = reference.relocation
             notes[relocation.offset // 16] = f"{relocation_name(relocation.type)} {comment(relocation.symbol.name)}"
         for index, note in notes.items():
-            if index < len(statements):
-                room = _CODE_WIDTH - len(controls[index]) - len(self._offsets[index]) - len(statements[index])
-                pieces[4 * index + 3] = f"{' ;'.ljust(room)} // {note}\n"
+            if index < len(lines):
+                lines[index] = f"{lines[index].ljust(_CODE_WIDTH)} // {note}"
         titles = {}
         for symbol in function.symbols:
             if symbol.value and symbol.type == SymbolType.FUNC:
                 titles[symbol.value] = f"  // {comment(brief(symbol.name.rpartition('$')[2]))}"
         for index, remark in source_remarks(self._lines, function.name, self._with_calls) if self._lines else ():
-            if 0 <= index < len(statements):
-                pieces[4 * index] = remark + pieces[4 * index]
+            if 0 <= index < len(lines):
+                lines[index] = remark + lines[index]
         for offset in addresses.instructions:
-            pieces[offset // 4] = f".I_{offset:04x}:\n{pieces[offset // 4]}"
+            lines[offset >> 4] = f".I_{offset:04x}:\n{lines[offset >> 4]}"
         for offset in addresses.places:
-            pieces[offset // 4] = f".L_{offset:04x}:{titles.get(offset, '')}\n{pieces[offset // 4]}"
+            lines[offset >> 4] = f"{PLACES[offset]}:{titles.get(offset, '')}\n{lines[offset >> 4]}"
+        ends = defaultdict[int, str](str)
         for first, last, depth in loop_remarks(addresses):
-            pieces[4 * first] = (
-                f"// loop{f' at depth {depth + 1}' if depth else ''}, to {16 * last:#x}\n{pieces[4 * first]}"
-            )
-            pieces[4 * last + 3] = pieces[4 * last + 3].replace("\n", f"\n// end of the loop at {16 * first:#x}\n", 1)
-        return "".join(pieces)
+            lines[first] = f"// loop{f' at depth {depth + 1}' if depth else ''}, to {16 * last:#x}\n{lines[first]}"
+            ends[last] = f"\n// end of the loop at {16 * first:#x}{ends[last]}"
+        for last, text in ends.items():
+            lines[last] += text
 
-    def _parameter_notes(self, base: int, parameters: list[ParameterRecord], statements: list[str]) -> dict[int, str]:
+    def _parameter_notes(
+        self, base: int, parameters: list[ParameterRecord], lines: list[str], readers: list[int]
+    ) -> dict[int, str]:
         """The name of the parameter that each instruction reads."""
 
         def name(address: int) -> str:
@@ -222,8 +225,7 @@ class Printer:
             return ""
 
         names, constants = Memo(name), self._constants
-        readers = [index for index, text in enumerate(statements) if "c[0x0]" in text]
-        return {index: note for index in readers if (note := names[constants[statements[index]]])}
+        return {at: note for at in readers if (note := names[constants[lines[at].partition(_BANK_ZERO_TEXT)[2]]])}
 
 
 def _parameter_run(function: ElfFunction, parameters: list[ParameterRecord]) -> list[Attribute]:

@@ -3,11 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
-from functools import cached_property
-from itertools import compress
-from operator import itemgetter, not_
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from cubinery.analysis.addresses import END, START
 from cubinery.arch.forms import Field
@@ -20,7 +16,9 @@ from cubinery.isa.control import parse_control
 from cubinery.isa.memo import Memo
 from cubinery.isa.shapes import FROM_NEXT_INSTRUCTION
 from cubinery.isa.solver import implies_descriptor
-from cubinery.isa.stencils import stencils_of
+
+if TYPE_CHECKING:
+    from cubinery.isa.stencils import StencilAssembler
 
 LABEL = r"([A-Za-z_.$][\w.$]*)(?:\s*([-+])\s*(\w+))?"
 _LAST_OPERAND = re.compile(rf"(.*[\s,])(?:`\s*\(\s*{LABEL}\s*\)|{LABEL})(\s*\{{.*\}})?", re.ASCII)
@@ -30,8 +28,7 @@ _PRINTED_LABEL = re.compile(r" \.(?:[LI]_|start|end)")
 
 PLAIN = len("    [B------:R-:W-:-:S01] /*")  # the start of an instruction's line as it is printed
 PRINTED_LABEL, _OTHER = -2, -1
-_LABEL_LINE, _OFFSET_END = re.compile(r"\.[LI]_[0-9a-f]{4,8}:"), re.compile(r"[0-9a-f]*\*/")
-_START, _REST = itemgetter(slice(PLAIN)), itemgetter(slice(PLAIN + 4, None))
+_LABEL_LINE = re.compile(r"\.[LI]_[0-9a-f]{4,8}:")
 
 
 def plain_control(start: str) -> int:
@@ -47,14 +44,6 @@ def plain_control(start: str) -> int:
 
 
 CONTROLS = Memo(plain_control)
-_AS_BYTES = Memo[str, bytes](lambda start: bits.to_bytes(16, "little") if (bits := CONTROLS[start]) >= 0 else b"")
-
-
-class Batch(NamedTuple):
-    """Some lines of a source."""
-
-    code: bytes  # a word for each that starts with a control code and an offset
-    breaks: list[tuple[int, int]]  # the others, and those whose word is not right; each with its `plain_control`
 
 
 class Pending(NamedTuple):
@@ -81,25 +70,16 @@ class Statements:
         # What follows an offset comment -> its word. None for whatever needs a closer look.
         self.encoded = Memo(self._encode_plain)
 
-    @cached_property
-    def _assemble(self) -> Callable[[Sequence[str]], tuple[bytes, list[int]]]:
-        def encode(rest: str) -> int | None:
-            start = None if _PRINTED_LABEL.search(rest) else _OFFSET_END.match(rest)
-            word = self._encode_plain(rest[start.end() :]) if start else None
-            return word if isinstance(word, int) else None
+    def stencils(self) -> StencilAssembler:
+        from cubinery.isa.stencils import StencilAssembler
 
-        return stencils_of(self.target).assembler(encode)
+        def encode(text: str) -> tuple[int, Field | None] | None:
+            found = self._encode_plain(text)
+            if isinstance(found, Pending):
+                return (found.word, found.reference.field) if found.reference[:2] == (".L_0000", 0) else None
+            return None if found is None else (found, None)
 
-    def batch(self, lines: Sequence[str]) -> Batch:
-        controls, places = list(map(_AS_BYTES.__getitem__, map(_START, lines))), range(len(lines))
-        code, left = self._assemble(list(map(_REST, compress(lines, controls)))) if any(controls) else (b"", [])
-        code = (int.from_bytes(code, "little") | int.from_bytes(b"".join(controls), "little")).to_bytes(
-            len(code), "little"
-        )
-        breaks = sorted(
-            [*compress(places, map(not_, controls)), *map(list(compress(places, controls)).__getitem__, left)]
-        )
-        return Batch(code, [(at, CONTROLS[lines[at][:PLAIN]]) for at in breaks])
+        return StencilAssembler(self.target, plain_control, encode)
 
     def _encode_plain(self, rest: str) -> int | Pending | None:
         text, _, comment = rest.partition(";")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from cubinery.arch.forms import CONTROL_MASK
+from cubinery.arch.forms import CONTROL_MASK, words_of
 from cubinery.isa.codec import codec
 from cubinery.source.parser import Block, Source, Written
 from cubinery.source.regions import RECORDING, Regions, name_of
@@ -22,7 +22,7 @@ def declare_timers(regions: Regions, scope: Scope) -> None:
 def redirect_exits(source: Source, block: Block) -> None:
     """Make each EXIT a branch to the code that records."""
     layout_of = codec(source.statements.target).decoder.layout
-    for index, word in enumerate(block.words):
+    for index, word in enumerate(words_of(block.code)):
         written = block.written.get(index)
         if not written and (layout := layout_of(word)) and layout.form.mnemonic == "EXIT":
             written = Written(layout.text(word, 0), 1, word & CONTROL_MASK, 0)

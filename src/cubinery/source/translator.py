@@ -12,7 +12,7 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import NamedTuple
 
-from cubinery.arch.forms import CONTROL_MASK, REUSE_MASK, STAY, union
+from cubinery.arch.forms import CONTROL_MASK, REUSE_MASK, STAY, union, words_of
 from cubinery.arch.units import operation
 from cubinery.diagnostics import Error, gathered
 from cubinery.ir.body import Body
@@ -62,7 +62,7 @@ class Translator:
         declared = sum(each.size for each in scope.registers() if each.file == "UR")
         is_named = (
             may_name_all_uniforms
-            and len(block.written) == len(block.words)
+            and len(block.written) == block.count
             and not any(
                 file.upper() == "UR" for each in block.written.values() for file, _ in _NUMBERED.findall(each.text)
             )
@@ -77,7 +77,7 @@ class Translator:
         references, labels, found = dict(block.references), defaultdict[int, list[str]](list), list[Instr]()
         for name, (index, _) in block.labels.items():
             labels[index].append(name)
-        for index, (word, number) in enumerate(zip(block.words, block.numbers, strict=True)):
+        for index, (word, number) in enumerate(zip(words_of(block.code), block.numbers, strict=True)):
             made = [Instr(word, number, True, references.get(index))]
             if written := block.written.get(index):
                 with self.source.problems.at(self.source.line(number)):
@@ -90,7 +90,7 @@ class Translator:
                     )
             made[0].labels, made[-1].origin = tuple(labels.get(index, ())), self.source.origin(number)
             found += made
-        return found, tuple(labels[len(block.words)])
+        return found, tuple(labels[block.count])
 
     def body(self) -> Body:
         instructions, last_labels = self.translate(self.block)

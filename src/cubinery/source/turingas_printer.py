@@ -51,7 +51,7 @@ def _header(elf: Elf, function: ElfFunction, machine: Target, sets_own_limit: bo
 
 def print_kernel(elf: Elf, function: ElfFunction, machine: Target, warn: Callable[[Diagnostic], None]) -> str:
     code, base, places = function.code.data, function.parameter_base or 0, set()
-    statements = Printer(elf, machine).decode(function)[1]
+    statements = [statement for _, statement in Printer(elf, machine).decode(function)]
 
     def label(match: re.Match[str]) -> str:
         place = int(match[1], 16) + int(match[2] or "0", 16) if match[1] else {START: 0, END: len(code)}[match[0]]

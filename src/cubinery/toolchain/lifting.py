@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from cubinery.analysis.addresses import END, START, Addresses
 from cubinery.analysis.needs import needs_of
-from cubinery.arch.forms import CONTROL_MASK
+from cubinery.arch.forms import CONTROL_MASK, code_of, words_of
 from cubinery.binary import editing
 from cubinery.binary.attributes import (
     PARAMETER_BYTES,
@@ -47,7 +47,7 @@ class Lifted:
         self._relocations = list(references(elf, function.code))
         self.addresses = Addresses(function, self.target, self._relocations)
         code = function.code.data
-        self._words = [int.from_bytes(code[at : at + 16], "little") for at in range(0, self.addresses.size, 16)]
+        self._words = words_of(code)
         last = max((16 * at for at, word in enumerate(self._words) if word & ~CONTROL_MASK != NOP), default=0)
         self._padding_start = max([last, *self.addresses.places, *self.addresses.instructions]) // 16 + 1
         self._places: dict[str, int] = {}
@@ -91,7 +91,7 @@ class Lifted:
         if has_moved:
             self._check_can_move(body)
         self._follow_labels(body)
-        function.code.data = b"".join(word.to_bytes(16, "little") for word in words)
+        function.code.data = code_of(words)
         follow_moves(self.elf, {function.code: Move(origins, anchors, old_size)} if has_moved else {})
         if words != self._words:
             self._raise_counts(body, words)

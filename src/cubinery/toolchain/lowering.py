@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from cubinery.arch.forms import code_of
 from cubinery.ir.body import USUAL_THREADS, Body, Convention, Emitter
 from cubinery.passes.arranging import arrange
 from cubinery.passes.control import assign_control
@@ -42,8 +44,7 @@ def _is_sound(body: Body, plan: PassOptions) -> bool:
     from cubinery.checks.checker import doubts_control_codes
 
     words = [word | instr.dropped_bits for word, instr in zip(body.flow.words, body.instructions, strict=True)]
-    code = b"".join(word.to_bytes(16, "little") for word in words)
-    return plan.is_unedited(code) and not doubts_control_codes(body.flow.with_code(words, body.flow.effects))
+    return plan.is_unedited(code_of(words)) and not doubts_control_codes(body.flow.with_code(words, body.flow.effects))
 
 
 def lower(body: Body, emitter: Emitter, plan: PassOptions) -> None:
@@ -99,8 +100,8 @@ def _set_up_mbarriers(body: Body, translator: Translator, declared: KernelDeclar
 
 def _store(body: Body, block: Block) -> None:
     head = block.head.line.number
-    block.words = [each.word for each in body.instructions]
-    block.numbers = [each.line or head for each in body.instructions]
+    block.code = bytearray(code_of(each.word for each in body.instructions))
+    block.numbers = array("i", (each.line or head for each in body.instructions))
     block.names = [each.names for each in body.instructions]
     block.added = {at for at, each in enumerate(body.instructions) if each.is_added}
     block.references = [(at, each.reference) for at, each in enumerate(body.instructions) if each.reference]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from cubinery.analysis.needs import needs_of
-from cubinery.arch.forms import CONTROL_MASK
+from cubinery.arch.forms import CONTROL_MASK, words_of
 from cubinery.arch.target import Target
 from cubinery.binary import fresh
 from cubinery.binary.attributes import BYTE, FLAG, HALF, WORDS, Id, parameter_attribute
@@ -208,7 +208,7 @@ def build_new(source: Source, shared: FileDeclarations, reschedule: bool) -> byt
     compat = [
         _listed(text.removeprefix(variant)) for text in abi.compat or () if text.startswith(variant) or ":" not in text
     ]
-    words = (word for block in source.blocks for word in block.words)
+    words = (word for block in source.blocks for word in words_of(block.code))
     raised = {each.id: each for each in _called_for(abi.compat_if, words, source.statements.target)}
     compat = [raised.get(each.id, each) for each in compat]
     return fresh.build(source.arch, abi, list(kernels.values()), shared.constants, shared.globals, data, compat)
