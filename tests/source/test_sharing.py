@@ -9,12 +9,20 @@ from cubinery.source.sharing import shared_map
 ITEMS = list(range(40))
 
 
-@pytest.mark.parametrize("own", [0, 0.3, 5])
+@pytest.mark.parametrize("count", [40, 5000])
 @pytest.mark.parametrize("processes", [2, 3, 7])
-def test_results_come_in_order_from_several_processes(processes, own):
-    results = list(shared_map(lambda item: (item, os.getpid()), ITEMS, [1 + it % 5 for it in ITEMS], processes, own))
-    assert [item for item, _ in results] == ITEMS
-    assert {process for _, process in results} - {os.getpid()}
+def test_results_come_in_order_from_several_processes(processes, count):
+    started, telling = os.pipe()
+
+    def work(item):
+        os.write(telling, b"." * (item == 0))
+        return item, os.getpid(), bytes(300_000 * (item < 9))
+
+    results = list(shared_map(work, range(count), processes, meanwhile=lambda: os.read(started, 1)))
+    assert [each[0] for each in results] == list(range(count)) and results[0][1] != os.getpid()
+    assert all(len(each[2]) == 300_000 for each in results[:9])
+    os.close(started)
+    os.close(telling)
 
 
 def test_what_a_dead_process_leaves_is_done_here():
@@ -23,11 +31,11 @@ def test_what_a_dead_process_leaves_is_done_here():
     def work(item):
         return os._exit(1) if item == 30 and os.getpid() != parent else item
 
-    assert list(shared_map(work, ITEMS, [1] * 40, 2)) == ITEMS
+    assert list(shared_map(work, ITEMS, 2, lambda: os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT))) == ITEMS
 
 
 def test_an_error_arises_here_after_the_results_before_it():
     seen = []
     with pytest.raises(ZeroDivisionError):
-        seen.extend(shared_map(lambda item: item // (item - 33), ITEMS, [1] * 40, 2))
+        seen.extend(shared_map(lambda item: item // (item - 33), ITEMS, 2))
     assert len(seen) == 33

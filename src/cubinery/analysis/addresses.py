@@ -10,9 +10,10 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cache, cached_property
+from itertools import compress
 from typing import NamedTuple
 
-from cubinery.arch.forms import Field
+from cubinery.arch.forms import GUARD_MASK, Field
 from cubinery.arch.target import Target
 from cubinery.arch.units import Operation
 from cubinery.binary.attributes import WORDS, Id, records
@@ -20,19 +21,22 @@ from cubinery.binary.functions import ElfFunction
 from cubinery.binary.model import Attribute, Relocation, Section, SymbolType
 from cubinery.binary.moves import Reference
 from cubinery.isa import operands, values
+from cubinery.isa.codec import codec
 from cubinery.isa.effects import STATEMENT, effects_table
 from cubinery.isa.memo import Memo
 from cubinery.isa.operands import Immediate, Register, operands_of
 from cubinery.isa.shapes import shapes_of, target_field
 
 START, END = ".start", ".end"
+JUMP_TABLE_BANK = ".nv.constant2"
 PLACES = Memo[int, str](".L_{:04x}".format)
-_BRANCH_FAMILY = re.compile(rb"[\x40-\x5f\xce]")  # the low byte of each opcode that can hold or take an address
-_MOVE_FAMILY = re.compile(rb"[\x02\x24\x82]")  # that of MOV, IMAD.MOV and UMOV
+# By the low byte of an opcode: whether it can hold or take an address.
+_IS_OF_BRANCH = bytes(0x40 <= each < 0x60 or each == 0xCE for each in range(256))
+_MOVE_FAMILY = re.compile(rb"[\x02\x24\x82]")  # the low byte of MOV, IMAD.MOV and UMOV
 _IMAD = 0x24
 _REACH = 256  # how many instructions before its call a return address is looked for
 _STATEMENT_BYTES = 13  # of a word. Its control code and its reuse flags come after these
-_TAKING = {"takes_address"}
+_TAKING = "takes_address"
 
 
 class Labels:
@@ -91,16 +95,15 @@ class _Move(NamedTuple):
     field: Field
 
 
-def _branch(machine: Target, word: int) -> _Branch:
-    effects = effects_table(machine).of[word & STATEMENT]
-    field = target_field(effects.layout) if effects.layout else None
-    distance = values.integer(field, field.extract(word), 0) if field else 0
-    base = None
+def _first_of_its_kind(machine: Target, word: int) -> _Branch:
+    """Without its distance."""
+    effects = effects_table(machine).of[word]
+    field, base = target_field(effects.layout) if effects.layout else None, None
     if effects.operation.flow in ("table", "call", "return"):
         last = (*operands_of(effects.layout, word), None)[-2:][0]
         base = last.base if isinstance(last, operands.CodeAddress) else last if isinstance(last, Register) else None
     base = base if base and base.file in ("R", "UR") else None
-    return _Branch(effects.operation, field, distance, base, not effects.runs or effects.is_conditional)
+    return _Branch(effects.operation, field, 0, base, not effects.runs or effects.is_conditional)
 
 
 def _move(machine: Target, word: int) -> _Move | None:
@@ -121,10 +124,21 @@ def _move(machine: Target, word: int) -> _Move | None:
 
 @cache
 def _decoded(machine: Target) -> tuple[Memo[bytes, _Branch], Memo[bytes, _Move | None]]:
-    return (
-        Memo(lambda word: _branch(machine, int.from_bytes(word, "little"))),
-        Memo(lambda word: _move(machine, int.from_bytes(word, "little"))),
-    )
+    layout_of, kinds = codec(machine).decoder.layout, dict[tuple[int, int], _Branch]()
+
+    def branch(statement: bytes) -> _Branch:
+        """Many differ only in their distance."""
+        word = int.from_bytes(statement, "little")
+        key = id(layout := layout_of(word)), word & GUARD_MASK
+        if not (known := kinds.get(key)) or known.operation.flow not in ("jump", ""):
+            known = kinds[key] = _first_of_its_kind(machine, word)
+        if not layout or not (field := known.field):
+            return known
+        return _Branch(
+            known.operation, field, values.integer(field, field.extract(word), 0), known.base, known.may_go_on
+        )
+
+    return Memo(branch), Memo(lambda word: _move(machine, int.from_bytes(word, "little")))
 
 
 class Addresses(Labels):
@@ -133,7 +147,7 @@ class Addresses(Labels):
     def __init__(self, function: ElfFunction, machine: Target, relocations: Iterable[Reference]) -> None:
         self.function, code = function, function.code.data
         branches, self._moves = _decoded(machine)
-        candidates = (match.start() for match in _BRANCH_FAMILY.finditer(code[::16]))
+        candidates = compress(range(len(code)), code[::16].translate(_IS_OF_BRANCH))
         self.branches = {at: branches[code[16 * at : 16 * at + _STATEMENT_BYTES]] for at in candidates}
         calls = {16 * at for at, each in self.branches.items() if each.operation.flow == "call"}
         super().__init__(len(code) & ~15, calls)
@@ -143,10 +157,11 @@ class Addresses(Labels):
         self._entries = {symbol.value for symbol in function.symbols if symbol.type == SymbolType.FUNC}
         self._served = self._find_jump_tables()
         for index, branch in self.branches.items():
-            if branch.field and branch.operation.flow in ("jump", "") and not branch.operation.traits & _TAKING:
-                self.operands[index] = self.place(16 * index + branch.distance), branch.field
-            else:
+            operation, field, distance, _, _ = branch
+            if not field or operation.flow not in ("jump", "") or _TAKING in operation.traits:
                 self._label_branch(index, branch)
+            else:
+                self.operands[index] = self.place(16 * index + distance), field
         self._label_surroundings(relocations)
 
     def lists_exits(self, attribute: Attribute) -> bool:
@@ -186,7 +201,7 @@ class Addresses(Labels):
 
     def _label_branch(self, index: int, branch: _Branch) -> None:
         operation, field, distance, base, _ = branch
-        target, takes_address = 16 * index + distance, operation.traits & _TAKING
+        target, takes_address = 16 * index + distance, _TAKING in operation.traits
         if operation.flow == "table":
             if field and not target and 16 * index in self._served:
                 self.operands[index] = START, field
@@ -253,7 +268,7 @@ class Addresses(Labels):
 
     def _find_jump_tables(self) -> set[int]:
         """Label the tables, which lie unmarked among other constants, and return the branches that they serve."""
-        banks = [section for section in self.function.owned if section.name.startswith(".nv.constant2")]
+        banks = [section for section in self.function.owned if section.name.startswith(JUMP_TABLE_BANK)]
         served = set()
         for attribute in self.function.attributes:
             for record in records(attribute) or () if attribute.id == Id.INDIRECT_BRANCH_TARGETS else ():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import gc
 import importlib
+import os
 import sys
 from typing import Any
 
@@ -20,6 +21,7 @@ _JOBS = {
     "Run, and find bugs": ("check", "run", "exec", "selftest"),
     "Measure, and make faster": ("bench", "profile", "optimize", "triton", "tune"),
 }
+_QUICK = ("disasm", "check")  # they leave nothing to tidy, so the interpreter need not take itself apart
 _COMMANDS = [name for names in _JOBS.values() for name in names]
 
 
@@ -59,5 +61,10 @@ def main() -> None:
     if sys.argv[1:2] != ["triton"]:  # which runs a user's script
         gc.set_threshold(1_000_000, 100, 100)  # a job makes millions of objects, and keeps them
         atexit.register(gc.freeze)  # or a tenth of the time goes on collecting them
-    with standard_streams():
-        cubinery(prog_name="cubinery")
+    try:
+        with standard_streams():
+            cubinery(prog_name="cubinery")
+    except SystemExit as end:
+        if sys.argv[1:2] and sys.argv[1] in _QUICK and isinstance(end.code, int):
+            os._exit(end.code)
+        raise

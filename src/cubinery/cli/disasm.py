@@ -33,4 +33,4 @@ def command(
             return
         cubin = match.cubin if kernel is None else subset(match.cubin, match.names)
         processes = processes_for(len(bytes(cubin)), _BYTES_PER_PROCESS)
-        write_output(output, map(str.encode, source_chunks(found_in(cubin, file), reporter, processes, inlined)))
+        write_output(output, source_chunks(found_in(cubin, file), reporter, processes, inlined))

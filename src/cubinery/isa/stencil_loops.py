@@ -2,8 +2,8 @@
 
 A first loop finds each one's control code and stencil in a table. Python then gives a template to those that are new,
 and a second loop fills the templates in. A template starts with its `Kind`. A byte from HOLE up stands for a
-register: its low four bits are the register's byte in the word, and the next three its width, less one. The byte after
-it has the register's file: 0 for R, and 1 for UR.
+value: its low four bits are the value's place in the word, and the next three are one less than a register's width or
+a number's bytes. The byte after it is the index of its kind in FIELD_KINDS.
 """
 
 from __future__ import annotations
@@ -12,11 +12,11 @@ from cubinery.native.kinds import Array, Byte, Int32, NativeRecord
 
 SLOTS, LONGEST = 1 << 18, 250  # of the table; and the bytes of a key or a template
 HOLE, TAKEN_OUT, MOST_HOLES = 0x80, 1, 5
-_REGISTERS = 256
+FIELD_KINDS, _UNSIGNED = ("R", "UR", "unsigned", "signed"), 2
+MASK_BYTES, _REGISTERS, SOME_NUMBER = 34, 256, 3
 CONTROL_BYTES, CONTROL_TEXT = 3, len("    [B------:R-:W-:-:S01] /*")
-_NEWLINE, _SPACE, _STAR, _DOT, _SLASH, _ZERO, _COLON, _SEMICOLON, _BRACKET, _UNDERSCORE, _A, _I, _L, _R, _U = (
-    b"\n *./0:;[_aILRU"
-)
+_NEWLINE, _SPACE, _STAR, _MINUS, _DOT, _SLASH, _COLON, _SEMICOLON, _BRACKET, _UNDERSCORE = b"\n *-./:;[_"
+_ZERO, _A, _X, _I, _L, _R, _U = b"0axILRU"
 
 
 class Kind:
@@ -63,25 +63,45 @@ def _fits(table: Table, register: int, hole: int) -> bool:
     return table.misfits[_REGISTERS * table.heap[hole + 1] + register] >> (table.heap[hole] >> 4 & 7) & 1 == 0
 
 
-def read_words(table: Table, code: Array[Byte], start: int, count: int, masks: Array[Byte]) -> int:
-    """`masks` has 32 bytes for each opcode: the bits that the text can show, and those of the free registers.
+def _number(code: Array[Byte], at: int, size: int) -> int:
+    number = 0
+    for place in range(size):
+        number |= code[at + place] << 8 * place
+    return number
 
-    It stops at an opcode that has none yet.
+
+def read_words(table: Table, code: Array[Byte], start: int, count: int, masks: Array[Byte]) -> int:
+    """For each opcode, `masks` has the bits that the text can show, those of the free registers, and the place and the
+    bytes of a free number. It stops at an opcode that has none yet.
     """
     heap = table.heap
     for line in range(start, count):
         at, key = 16 * line, table.end + 1
-        own = 32 * (code[at] | (code[at + 1] & 15) << 8 | (code[at + 11] & 8) << 9)
+        own = MASK_BYTES * (code[at] | (code[at + 1] & 15) << 8 | (code[at + 11] & 8) << 9)
         if not masks[own]:
             return line
         for place in range(16):
             byte, free = code[at + place], masks[own + 16 + place]
             heap[key + place] = byte & masks[own + place] & ~(free * (byte & free != free))  # RZ and URZ stay
+        first, size = masks[own + 32], masks[own + 33]
+        number = _number(code, at + first, size)
+        for place in range(size if number & number - 1 and number + 1 != 1 << 8 * size else 0):  # others raise flags
+            heap[key + first + place] = 0 if place else SOME_NUMBER
         table.stencils[line] = _slot(table, 16)
         key = table.end + 1
         heap[key], heap[key + 1], heap[key + 2] = code[at + 13] & 0xFE, code[at + 14], code[at + 15] & 3
         table.controls[line] = _slot(table, CONTROL_BYTES)
     return count
+
+
+def _print_hex(number: int, digits: int, text: Array[Byte], end: int) -> int:
+    """With at least so many digits."""
+    while number >> 4 * digits:
+        digits += 1
+    for place in range(digits):
+        digit = number >> 4 * (digits - 1 - place) & 15
+        text[end + place] = _ZERO + digit + (digit > 9) * (_A - 10 - _ZERO)
+    return end + digits
 
 
 def _print(table: Table, template: int, code: Array[Byte], word: int, text: Array[Byte], end: int) -> int:
@@ -90,6 +110,14 @@ def _print(table: Table, template: int, code: Array[Byte], word: int, text: Arra
     while heap[at] != _NEWLINE:
         byte, at = heap[at], at + 1
         if byte >= HOLE:
+            if heap[at] >= _UNSIGNED:
+                size = (byte >> 4 & 7) + 1
+                number = _number(code, word + (byte & 15), size)
+                if heap[at] > _UNSIGNED and number >> 8 * size - 1:
+                    text[end], end, number = _MINUS, end + 1, (1 << 8 * size) - number
+                text[end], text[end + 1] = _ZERO, _X
+                end, at = _print_hex(number, 1, text, end + 2), at + 1
+                continue
             register, at = code[word + (byte & 15)] & (table.uniform_mask if heap[at] else 255), at + 1
             if not _fits(table, register, at - 2):
                 return -1
@@ -107,15 +135,10 @@ def write_lines(table: Table, code: Array[Byte], first: int, count: int, text: A
     """Gives the length of the text. `first` is the offset of the code. A line that is left is empty."""
     end = 0
     for line in range(count):
-        offset, digits, stencil = first + 16 * line, 4, table.templates[table.stencils[line]]
+        stencil = table.templates[table.stencils[line]]
         at = _print(table, table.templates[table.controls[line]], code, 0, text, end)
         if at >= 0:
-            while offset >> 4 * digits:
-                digits += 1
-            for place in range(digits):
-                digit = offset >> 4 * (digits - 1 - place) & 15
-                text[at + place] = _ZERO + digit + (digit > 9) * (_A - 10 - _ZERO)
-            at = _print(table, stencil, code, 16 * line, text, at + digits)
+            at = _print(table, stencil, code, 16 * line, text, _print_hex(first + 16 * line, 4, text, at))
         table.kinds[line], end = Kind.LEFT if at < 0 else table.heap[stencil], max(at, end) + 1
         text[end - 1] = _NEWLINE
     return end - 1
@@ -151,6 +174,17 @@ def _is_comment(text: Array[Byte], at: int) -> bool:
     return text[at] == _NEWLINE or (text[at] == _SLASH and text[at + 1] == _SLASH)
 
 
+def _is_register(text: Array[Byte], at: int) -> bool:
+    """At an R, which may also be a part of R2P or of a label."""
+    end = at + 1
+    while _is_digit(text[end]):
+        end += 1
+    is_alone = not _is_of_name(text[at - 1 - (text[at - 1] == _U)]) and (
+        text[end] == _DOT or not _is_of_name(text[end])
+    )
+    return is_alone and end > at + 1
+
+
 def _read_statement(table: Table, line: int, text: Array[Byte], at: int) -> int:
     """Its registers and the number of its label are taken out. Gives its slot, or -1."""
     heap, key, holes = table.heap, table.end + 1, 0
@@ -159,7 +193,7 @@ def _read_statement(table: Table, line: int, text: Array[Byte], at: int) -> int:
         byte = text[at]
         if byte < _SPACE or end == key + LONGEST:
             return -1
-        if byte == _R and _is_digit(text[at + 1]) and not _is_of_name(text[at - 1 - (text[at - 1] == _U)]):
+        if byte == _R and _is_register(text, at):
             register, at = text[at + 1] - _ZERO, at + 2
             while _is_digit(text[at]) and register and register < _REGISTERS:
                 register, at = 10 * register + text[at] - _ZERO, at + 1

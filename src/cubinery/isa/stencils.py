@@ -11,6 +11,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
+from operator import itemgetter
 from typing import NamedTuple
 
 from cubinery.arch.forms import CONTROL_MASK, ONES, WORD, Field, Form, code_of, flag_low, opcode_of, union
@@ -20,11 +21,23 @@ from cubinery.isa.codec import codec
 from cubinery.isa.control import Control
 from cubinery.isa.layout import Layout, alignment_of
 from cubinery.isa.solver import implies_descriptor
-from cubinery.isa.stencil_loops import CONTROL_BYTES, HOLE, LONGEST, MOST_HOLES, SLOTS, TAKEN_OUT, Kind, Table
+from cubinery.isa.stencil_loops import (
+    CONTROL_BYTES,
+    FIELD_KINDS,
+    HOLE,
+    LONGEST,
+    MASK_BYTES,
+    MOST_HOLES,
+    SLOTS,
+    SOME_NUMBER,
+    TAKEN_OUT,
+    Kind,
+    Table,
+)
 from cubinery.native.standalone import Room, record_of, standalone
 
 BATCH = 8192  # lines
-_FILES, _WIDEST = ("R", "UR"), 8
+_FILES, _NUMBERS, _WIDEST = FIELD_KINDS[:2], FIELD_KINDS[2:], 8
 _SAMPLES = (16, 24, 32, 40, 48)  # which stand in for registers, and suit any width
 _LEFT, _PLAIN, _NOTED, _BRANCH = (bytes([each]) for each in (Kind.LEFT, Kind.PLAIN, Kind.NOTED, Kind.BRANCH))
 _RUN, _LABELS, _BRANCHES, _SPECIAL = map(
@@ -37,30 +50,39 @@ def _uniform_bits(machine: Target) -> int:
 
 
 def _free_fields(form: Form, machine: Target) -> dict[int, Field]:
-    """Those that make no difference to the rest of the text: a target, and a register in a byte, unless it is RZ."""
-    found, bits = {}, {"R": 8, "UR": 0 if implies_descriptor(form) else _uniform_bits(machine)}
+    """Those that make no difference to the rest of the text: a target; a register in a byte, unless it is RZ; and a
+    number in whole bytes, unless it raises a flag."""
+    found, taken, bits = {}, form.table_mask, {"R": 8, "UR": 0 if implies_descriptor(form) else _uniform_bits(machine)}
     for at, field in enumerate(form.fields):
-        flags, others = form.table_mask >> flag_low(at) & 15, union(it.mask for it in form.fields if it is not field)
-        if (form.table_mask | union(each.mask for each in form.access) | others) & field.mask:
-            continue
-        is_register = field == Field(field.kind, ((field.runs[0][0] & ~7, bits.get(field.kind, 0)),))
-        if (is_register and not flags & ~ONES) or (field.kind == "relative" and not flags):
+        taken |= field.mask & union(each.mask for each in form.fields[:at])
+    for at, field in enumerate(form.fields):
+        flags, (low, width) = taken >> flag_low(at) & 15, field.runs[0]
+        if field.kind == "relative":
+            is_free = not flags
+        elif field.kind in _NUMBERS:
+            is_free = width in (24, 32)
+        else:
+            is_free = width == bits.get(field.kind) and not flags & ~ONES
+        is_plain = field.kind == "relative" or field == Field(field.kind, ((low & ~7, width),))
+        if is_free and is_plain and not taken & field.mask:
             found[at] = field
     return found
 
 
 class _Hole(NamedTuple):
     field: Field
+    prefix: str
     text: str  # in a template
 
 
 def _holes_of(layout: Layout, machine: Target) -> dict[int, _Hole]:
-    """By the index of the field of each free register."""
+    """By the index of each one's field."""
     holes = {}
     for at, field in _free_fields(layout.form, machine).items():
-        if field.kind in _FILES and (width := layout.access[at].width) <= _WIDEST:
-            place = field.runs[0][0] // 8
-            holes[at] = _Hole(field, f"{HOLE | width - 1 << 4 | place:c}{_FILES.index(field.kind):c}")
+        size = layout.access[at].width if field.kind in _FILES else field.width // 8
+        if field.kind in FIELD_KINDS and size <= _WIDEST:
+            text = f"{HOLE | size - 1 << 4 | field.runs[0][0] // 8:c}{FIELD_KINDS.index(field.kind):c}"
+            holes[at] = _Hole(field, field.kind if field.kind in _FILES else "", text)
     return holes
 
 
@@ -113,17 +135,32 @@ class StencilPrinter:
     def __init__(self, machine: Target, noted: str) -> None:
         """The lines that have the text `noted` are pointed out."""
         self._target, self._decoder, self._noted = machine, codec(machine).decoder, noted
-        self._templates, self._masks = _Templates(machine, self._template), Room(32 << 13)
-        self._free: dict[int, set[Field]] = {}  # by opcode, the registers that are free in all its forms
+        self._templates, self._masks = _Templates(machine, self._template), Room(MASK_BYTES << 13)
+        self._free: dict[int, dict[int, int]] = {}  # by opcode and by mask, what a key has where a value was
         self._text = Room(4 * BATCH * LONGEST)
         self._read, self._write = standalone(loops.read_words), standalone(loops.write_lines)
 
     def _learn_opcode(self, opcode: int) -> None:
-        forms = [{*_free_fields(each, self._target).values()} for each in self._target.forms_of_opcode(opcode)]
-        fields = set.intersection(*forms) if forms else set()
-        self._free[opcode] = registers = {each for each in fields if each.kind in _FILES}
-        shown = WORD & ~CONTROL_MASK & ~union(each.mask for each in fields - registers)
-        self._masks.bytes[32 * opcode : 32 * opcode + 32] = code_of([shown, union(each.mask for each in registers)])
+        """A field is taken out if it is free in the first forms, and any later ones have no value there."""
+        forms = self._target.forms_of_opcode(opcode)
+        own = [
+            {(it.mask, it.kind in _NUMBERS or it.kind) for it in _free_fields(each, self._target).values()}
+            for each in forms
+        ]
+        free, shown, registers, number = {}, WORD & ~CONTROL_MASK, 0, (0, 0)
+        for mask, kind in sorted(own[0] if forms else (), key=itemgetter(0)):
+            rest = forms[next((at for at, each in enumerate(own) if (mask, kind) not in each), len(forms)) :]
+            if kind in _FILES and all(each.table_mask & ~each.field_mask & mask == mask for each in rest):
+                free[mask], registers = 0, registers | mask
+            elif kind == "relative" and not rest:
+                shown &= ~mask
+            elif kind is True and not rest and not any(number):
+                free[mask], number = (
+                    (mask & -mask) * SOME_NUMBER,
+                    ((mask & -mask).bit_length() // 8, mask.bit_count() // 8),
+                )
+        self._free[opcode] = free
+        self._masks.bytes[MASK_BYTES * opcode : MASK_BYTES * (opcode + 1)] = code_of([shown, registers]) + bytes(number)
 
     def _template(self, key: bytes, _: int) -> bytes:
         word = int.from_bytes(key, "little")
@@ -132,12 +169,10 @@ class StencilPrinter:
             return _PLAIN + f"    {control} /*".encode() if control.in_range else _LEFT
         if (layout := self._decoder.layout(word)) is None:
             return _LEFT
-        free, holes = self._free[opcode_of(word)], self._templates.holes(layout)
-        texts = {
-            at: it.field.kind + it.text for at, it in holes.items() if it.field in free and not it.field.mask & word
-        }
-        is_whole = len(texts) == sum(not each.mask & word for each in free)
-        text = self._decoder.with_texts(word, texts) if is_whole else ""
+        taken = [mask for mask, bits in self._free[opcode_of(word)].items() if word & mask == bits]
+        holes = self._templates.holes(layout).items()
+        texts = {at: it.prefix + it.text for at, it in holes if it.field.mask in taken}
+        text = self._decoder.with_texts(word, texts) if len(texts) == len(taken) else ""
         return (_NOTED if self._noted in text else _PLAIN) + f"*/ {text} ;".encode("latin-1") if text else _LEFT
 
     def lines(self, code: bytes) -> tuple[list[str], list[int]]:

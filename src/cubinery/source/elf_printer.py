@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
-from cubinery.analysis.addresses import Labels
+from cubinery.analysis.addresses import JUMP_TABLE_BANK, Labels
 from cubinery.binary.attributes import WORDS, Id
 from cubinery.binary.functions import BARRIERS_LOW, BARRIERS_MASK, ElfFunction
 from cubinery.binary.model import (
@@ -60,16 +60,17 @@ def _bytes(data: bytes) -> Iterator[str]:
         yield f"    .zero {zeros}"
 
 
-class _ElfPrinter:
-    def __init__(self, elf: Elf, names: Mapping[Section | Symbol, str], labels: Mapping[ElfFunction, Labels]) -> None:
+class ElfPrinter:
+    def __init__(self, elf: Elf, names: Mapping[Section | Symbol, str], functions: Sequence[ElfFunction]) -> None:
         self.elf, self.names = elf, names
-        self.functions = {function.code: function for function in labels}
-        self.code = {function.code: each for function, each in labels.items()}
-        self.in_blocks = {function.info for function in labels} | self.code.keys()
-        self.tables = {bank: each.tables.get(bank.name, {}) for f, each in labels.items() for bank in f.owned}
+        self.functions = {function.code: function for function in functions}
+        self.in_blocks = {function.info for function in functions} | self.functions.keys()
+        self.code: dict[Section, Labels] = {}
+        self.tables: dict[Section, dict[int, str]] = {}
+        self._printed: dict[Section, bytes] = {}
         self.counted = {
             attribute
-            for function in labels
+            for function in functions
             for attribute in function.totals
             if (attribute.format, attribute.id, attribute.values[1:]) == (WORDS, Id.REGCOUNT, [function.registers])
         }
@@ -149,33 +150,40 @@ class _ElfPrinter:
             name_at=None if symbol.name_at is None else hex(symbol.name_at),
         )
 
+    def _text(self, section: Section) -> bytes:
+        return "\n".join([*self.section(section), ""]).encode()
 
-def print_elf(
-    elf: Elf, names: Mapping[Section | Symbol, str], labels: Mapping[ElfFunction, Labels], checksum: int
-) -> str:
-    header = _options(version=elf.version, entry=elf.entry, flags=elf.flags, names=names[elf.names])
-    places = _options(
-        sections_at=elf.section_table.offset,
-        sections=len(elf.sections),
-        segments_at=elf.segment_table.offset,
-        segments=len(elf.segments),
-        segment_size=elf.segment_entry_size,
-    )
-    lines = [
-        _BANNER,
-        f'.elf {spell_member(FileType, elf.type)}, identification="{elf.identification[4:].hex(" ", -4)}"{header}',
-        f".layout size={elf.file_size:#x}{places}, checksum={checksum:#010x}",
-    ]
-    for segment in elf.segments:
-        lines.append(
-            f".segment {spell_member(SegmentType, segment.type)}"
-            + _options(flags=segment.flags, at=segment.offset, address=segment.address)
-            + _options(physical_address=segment.physical_address, size=segment.file_size)
-            + _options(memory_size=segment.memory_size, align=segment.align)
+    def print_ahead(self) -> None:
+        """The sections in which no label can stand."""
+        for each in self.elf.sections:
+            if not (each.symbols or each.relocations or each.name.startswith(JUMP_TABLE_BANK)):
+                self._printed[each] = self._text(each)
+
+    def chunks(self, labels: Mapping[ElfFunction, Labels], checksum: int) -> Iterator[bytes]:
+        elf, names = self.elf, self.names
+        self.code = {function.code: each for function, each in labels.items()}
+        self.tables = {bank: each.tables.get(bank.name, {}) for f, each in labels.items() for bank in f.owned}
+        header = _options(version=elf.version, entry=elf.entry, flags=elf.flags, names=names[elf.names])
+        places = _options(
+            sections_at=elf.section_table.offset,
+            sections=len(elf.sections),
+            segments_at=elf.segment_table.offset,
+            segments=len(elf.segments),
+            segment_size=elf.segment_entry_size,
         )
-    printer = _ElfPrinter(elf, names, labels)
-    for section in elf.sections:
-        lines += printer.section(section)
-    for offset, data in elf.fillers:
-        lines += [f".filler at={offset:#x}", *_bytes(data)]
-    return "\n".join([*lines, ""])
+        lines = [
+            _BANNER,
+            f'.elf {spell_member(FileType, elf.type)}, identification="{elf.identification[4:].hex(" ", -4)}"{header}',
+            f".layout size={elf.file_size:#x}{places}, checksum={checksum:#010x}",
+        ]
+        for segment in elf.segments:
+            lines.append(
+                f".segment {spell_member(SegmentType, segment.type)}"
+                + _options(flags=segment.flags, at=segment.offset, address=segment.address)
+                + _options(physical_address=segment.physical_address, size=segment.file_size)
+                + _options(memory_size=segment.memory_size, align=segment.align)
+            )
+        yield "\n".join([*lines, ""]).encode()
+        yield from (self._printed.pop(each, b"") or self._text(each) for each in elf.sections)
+        for offset, data in elf.fillers:
+            yield "\n".join([f".filler at={offset:#x}", *_bytes(data), ""]).encode()

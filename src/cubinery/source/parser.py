@@ -42,7 +42,6 @@ ALL_DIRECTIVES = (*IN_FUNCTION, *OF_KERNEL, *OF_FILE, *ANYWHERE, *_BRACKETS, *DI
 UNNAMED = "kernel"  # the name of the kernel in a source that is only instructions
 _BYTES = "    .bytes "
 _PRINTED_BYTES = re.compile(rf'{re.escape(_BYTES)}"(?:[0-9a-f]{{8}} ?)++"')
-_OWN = 0.45  # what is left to do for the lines of a batch, beside the encoding
 _COMMENT = re.compile(rf"({STRING})|//.*|/\*.*?(?:\*/|$)|\(\*.*?\*\)|^\s*\.CUASM_OFFSET_LABEL\S*")
 _DIVISION = re.compile(r"[\w)]//[\w(]")
 _HALF_WORD = re.compile(r"/\*\s*0x([0-9a-fA-F]{16})\s*\*/")
@@ -236,8 +235,7 @@ class Source:
         def runs_from(start: int) -> list[PrintedRun]:
             return list(stencils.runs(lines[start - 1 : start - 1 + BATCH], start))
 
-        weights = [BATCH if lines[each - 1].startswith(("    [", ".L_")) else 1 for each in starts]
-        for start, runs in zip(starts, shared_map(runs_from, starts, weights, processes, _OWN), strict=True):
+        for start, runs in zip(starts, shared_map(runs_from, starts, processes), strict=True):
             self._progress(start / len(lines))
             yield from runs
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, islice, pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
 from cubinery.analysis.addresses import PLACES, Addresses, Labels
 from cubinery.arch.forms import CONTROL_MASK
 from cubinery.arch.target import Target
+from cubinery.binary import writer
 from cubinery.binary.attributes import BYTE, WORDS, Id, ParameterRecord, parameter_attribute, parameter_of
 from cubinery.binary.functions import ElfFunction, functions_of, target_name
 from cubinery.binary.model import Attribute, Elf, Section, SymbolType
@@ -26,7 +27,7 @@ from cubinery.isa.instruction import RAW, raw_statement
 from cubinery.isa.memo import Memo
 from cubinery.source import FORMAT_VERSION, WORTH_STENCILS
 from cubinery.source.directives import ASCENDING, AUTO, quote, spell_name
-from cubinery.source.elf_printer import print_elf
+from cubinery.source.elf_printer import ElfPrinter
 from cubinery.source.remarks import loop_remarks, source_remarks
 from cubinery.source.sharing import shared_map
 from cubinery.source.spelling import attribute_line, checksum, reference_names, relocation_name
@@ -37,7 +38,6 @@ if TYPE_CHECKING:
 _BANK_ZERO_TEXT = "c[0x0]"
 _BANK_ZERO = re.compile(r" ?\[(0x[0-9a-f]+)\]")  # what follows that
 _LAST_NUMBER = re.compile(r"(?: -?0x[0-9a-f]+)?(?= \{| ;)")
-_REST = 0.3  # what it takes to write the text out, beside what it takes to make it
 _CODE_WIDTH = 84  # where a comment on an instruction starts, if there is room
 
 
@@ -53,7 +53,7 @@ def _control_text(bits: int) -> str:
 
 
 class _Printed(NamedTuple):
-    text: str
+    text: bytes
     labels: Labels
     warnings: list[Diagnostic]
 
@@ -74,8 +74,8 @@ class Printer:
 
     def chunks(
         self, original: bytes, warn: Callable[[Diagnostic], None], progress: Callable[[float], None], processes: int
-    ) -> Iterator[str]:
-        yield f".cubinery {FORMAT_VERSION}\n.target {target_name(self.elf)}\n"
+    ) -> Iterator[bytes]:
+        """In UTF-8."""
         functions, labels = functions_of(self.elf), {}
         sizes = [len(function.code.data) for function in functions]
         total = sum(sizes) or 1
@@ -83,14 +83,24 @@ class Printer:
             from cubinery.isa.stencils import StencilPrinter
 
             self._stencils = StencilPrinter(self._target, _BANK_ZERO_TEXT)
-        results = shared_map(self._function, functions, sizes, processes, _REST)
-        for function, done, printed in zip(functions, accumulate(sizes), results, strict=True):
+        rest, sums = ElfPrinter(self.elf, self._names, functions), []
+
+        def meanwhile() -> None:
+            if writer.write(self.elf) != original:
+                raise corrupt("its parts overlap or contradict each other")
+            sums.append(checksum(original))
+            rest.print_ahead()
+
+        results = shared_map(self._function, functions, processes, meanwhile)
+        first = list(islice(results, 1))
+        yield f".cubinery {FORMAT_VERSION}\n.target {target_name(self.elf)}\n".encode()
+        for function, done, printed in zip(functions, accumulate(sizes), chain(first, results), strict=True):
             labels[function] = printed.labels
             for warning in printed.warnings:
                 warn(warning)
             yield printed.text
             progress(done / total)
-        yield print_elf(self.elf, self._names, labels, checksum(original))
+        yield from rest.chunks(labels, sums[0])
 
     def _decoded(self, function: ElfFunction) -> tuple[list[str], list[int], Addresses]:
         """A line for each instruction, with labels in place of addresses; and those that may read a parameter."""
@@ -139,7 +149,7 @@ class Printer:
         ]
         labels = Labels(addresses.size, addresses.calls)
         labels.tables = addresses.tables
-        return _Printed("\n".join(["", *heading, "", *lines, ".end\n"]), labels, self._warnings)
+        return _Printed("\n".join(["", *heading, "", *lines, ".end\n"]).encode(), labels, self._warnings)
 
     def _header(self, function: ElfFunction, parameters: list[ParameterRecord], demangled: str) -> Iterator[str]:
         if demangled != function.name:
@@ -163,6 +173,7 @@ class Printer:
             yield f"{line:<43} // {': '.join(notes)}" if notes else line
 
     def _attributes(self, function: ElfFunction, run: list[Attribute], addresses: Addresses) -> Iterator[str]:
+        barriers = [function.barriers]
         for attribute in function.attributes:
             spelled = {}
             if attribute in run:
@@ -173,7 +184,7 @@ class Printer:
                 continue
             if addresses.lists_exits(attribute):
                 attribute, spelled = Attribute(WORDS, attribute.id, [0]), {0: AUTO}
-            elif (attribute.format, attribute.id, attribute.values) == (BYTE, Id.NUM_BARRIERS, [function.barriers]):
+            elif (attribute.format, attribute.id, attribute.values) == (BYTE, Id.NUM_BARRIERS, barriers):
                 spelled = {0: AUTO}
             else:
                 spelled = addresses.in_attribute(attribute)

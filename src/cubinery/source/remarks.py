@@ -28,22 +28,19 @@ def loop_remarks(addresses: Addresses) -> Iterator[tuple[int, int, int]]:
     """The first and the last instruction of each loop, and its depth.
 
     A backward branch closes a loop if its target leads to it by going only forwards. So the way back from code that
-    lies out of
-    line does not, and nor does the branch to itself that ends a function.
+    lies out of line does not, and nor does the branch to itself that ends a function.
     """
-    jumps = [
-        (at, at + it.distance // 16, it)
-        for at, it in addresses.branches.items()
-        if it.operation.flow not in ("", "call")
-    ]
-    heads = {to for at, to, it in jumps if to < at and it.field and it.operation.flow == "jump"}
+    branches = addresses.branches.items()
+    heads = {at + it.distance // 16 for at, it in branches if it.distance < 0 and it.operation.flow == "jump"}
     arriving, lasts, reaching = {head: 1 << bit for bit, head in enumerate(heads)}, dict[int, int](), 0
     bits, waiting = dict(arriving), sorted(heads)
-    for at, to, branch in jumps if heads else ():
+    first, last = min(heads, default=0), max((at for at, it in branches if it.distance < 0), default=-1)
+    for at, branch in [(at, it) for at, it in branches if first <= at <= last]:
         while waiting and waiting[0] <= at:
             reaching |= arriving.pop(heappop(waiting))
-        if not reaching:
+        if not reaching or branch.operation.flow in ("", "call"):
             continue
+        to = at + branch.distance // 16
         if branch.operation.flow == "jump" and "DIV" not in branch.operation.modifiers:
             if to > at:
                 if to not in arriving:

@@ -5,15 +5,17 @@ from __future__ import annotations
 import os
 import pickle
 import signal
-import tempfile
+from array import array
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from itertools import accumulate, groupby
-from typing import TypeVar
+from select import select
+from typing import BinaryIO, Generic, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 _MOST_PROCESSES = 16
+_MOST_TICKETS = 2048  # any pipe holds them
 
 
 def usable_cores() -> int:
@@ -25,55 +27,94 @@ def processes_for(size: int, least: int) -> int:
     return min(usable_cores(), _MOST_PROCESSES, size // least)
 
 
-def _start(work: Callable[[Item], Result], items: Sequence[Item], cleanup: ExitStack) -> Iterator[Result]:
-    """The results go through a file, so the child never waits; a pipe has the size of each that is there."""
-    store = cleanup.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
-    reading, writing = os.pipe()
-    sizes = cleanup.enter_context(os.fdopen(reading, "rb"))
-    with os.fdopen(writing, "wb", buffering=0) as done:
-        if not (child := os.fork()):
-            try:
-                sizes.close()
-                for item in items:
-                    if store.write(data := pickle.dumps(work(item))) != len(data):
-                        break
-                    done.write(len(data).to_bytes(8, "little"))
-            finally:
-                os._exit(0)
-    cleanup.callback(os.waitpid, child, 0)
-    cleanup.callback(os.kill, child, signal.SIGKILL)
+def _read(pipe: BinaryIO, size: int) -> bytearray:
+    """Nothing if the pipe ends before that."""
+    data, done = bytearray(size), 0
+    while done < size and (count := pipe.readinto(memoryview(data)[done:])):  # type: ignore[attr-defined]
+        done += count
+    return data if done == size else bytearray()
 
-    def results() -> Iterator[Result]:
-        at = 0
-        while size := int.from_bytes(sizes.read(8), "little"):
-            yield pickle.loads(os.pread(store.fileno(), size, at))
-            at += size
 
-    return results()
+class _Crew(Generic[Result]):
+    """Whoever is free takes the next ticket from a pipe. Each child has a pipe for its results."""
+
+    def __init__(self, work: Callable[[int], list[Result]], tickets: int, cleanup: ExitStack) -> None:
+        self._work, self._cleanup, self._pipes = work, cleanup, list[BinaryIO]()
+        self._done: dict[int, list[Result] | None] = {}  # None if it has failed
+        self._tickets, giving = os.pipe()
+        cleanup.callback(os.close, self._tickets)
+        os.write(giving, array("H", range(tickets)).tobytes())
+        os.close(giving)
+
+    def _take(self) -> tuple[int, list[Result] | None] | None:
+        if not (taken := os.read(self._tickets, 2)):
+            return None
+        try:
+            return (ticket := array("H", taken)[0]), self._work(ticket)
+        except Exception:
+            return ticket, None
+
+    def _serve(self, pipe: BinaryIO) -> None:
+        with ThreadPoolExecutor(1) as writer:
+            last = writer.submit(int)
+            while outcome := self._take():
+                data = pickle.dumps(outcome)
+                last.result()
+                last = writer.submit(pipe.write, len(data).to_bytes(8, "little") + data)
+
+    def hire(self) -> None:
+        reading, writing = os.pipe()
+        pipe = self._cleanup.enter_context(os.fdopen(reading, "rb", buffering=0))
+        with os.fdopen(writing, "wb", buffering=0) as results:
+            if not (child := os.fork()):
+                try:
+                    for each in (pipe, *self._pipes):
+                        each.close()
+                    self._serve(results)
+                finally:
+                    os._exit(0)
+        self._pipes.append(pipe)
+        self._cleanup.callback(os.waitpid, child, 0)
+        self._cleanup.callback(os.kill, child, signal.SIGKILL)
+
+    def _receive(self, patience: float | None) -> bool:
+        ready = select(self._pipes, [], [], patience)[0]
+        for pipe in ready:
+            if data := _read(pipe, int.from_bytes(_read(pipe, 8), "little")):
+                self._done.update([pickle.loads(data)])
+            else:
+                self._pipes.remove(pipe)
+        return bool(ready)
+
+    def result(self, ticket: int) -> list[Result] | None:
+        while ticket not in self._done:
+            if self._receive(0):
+                continue
+            if outcome := self._take():
+                self._done.update([outcome])
+            elif not self._pipes or not self._receive(None):
+                return None
+        return self._done.pop(ticket)
 
 
 def shared_map(
-    work: Callable[[Item], Result], items: Sequence[Item], weights: Sequence[int], processes: int, own: float = 0
+    work: Callable[[Item], Result], items: Sequence[Item], processes: int, meanwhile: Callable[[], object] = int
 ) -> Iterator[Result]:
-    """`map(work, items)`. What a failed process leaves is done here, so errors arise as they would alone.
+    """`map(work, items)`. What has failed anywhere is done again here, so errors arise as they would alone.
 
-    `own` is what this process has to do besides, as a fraction of the work.
+    `meanwhile` is called before the first result, while the other processes are already at work.
     """
-    if processes < 2 or not hasattr(os, "fork"):
+    if processes < 2 or len(items) < 2 or not hasattr(os, "fork"):
+        meanwhile()
         yield from map(work, items)
         return
-    lead = int(sum(weights) * min(own, 1 / (processes - 1)))
-    total = sum(weights) + lead + 1
-    middles = (lead + end - weight // 2 for end, weight in zip(accumulate(weights), weights, strict=True))
-    groups = groupby(zip(items, middles, strict=True), key=lambda pair: pair[1] * processes // total)
-    shares = {number: [item for item, _ in group] for number, group in groups}
+    step = -(-len(items) // _MOST_TICKETS)
+    shares = [items[at : at + step] for at in range(0, len(items), step)]
     with ExitStack() as cleanup:
-        started = {}
-        for number in shares.keys() - {0}:
+        crew = _Crew(lambda ticket: list(map(work, shares[ticket])), len(shares), cleanup)
+        for _ in range(min(processes, len(shares)) - 1):
             with suppress(OSError):
-                started[number] = _start(work, shares[number], cleanup)
-        for number, share in shares.items():
-            count = 0
-            for count, result in enumerate(started.get(number, ()), 1):  # noqa: B007
-                yield result
-            yield from map(work, share[count:])
+                crew.hire()
+        meanwhile()
+        for ticket, share in enumerate(shares):
+            yield from crew.result(ticket) or map(work, share)

@@ -37,7 +37,6 @@ if TYPE_CHECKING:
     from cubinery.source.parser import Block
     from cubinery.toolchain.assembler import Built
 
-_Check = Callable[[ElfFunction], tuple[Flow, list[Violation]]]
 _BYTES_PER_PROCESS, _TYPICAL_MEMBER = 100_000, 100_000
 _OF_ADDED_CODE = ("uninitialised", "needless-stall", "bank-conflict")  # the user could do nothing about these there
 _ALLOW = re.compile(r"(?://|#).*?\ballow:\s*([-\w]+(?:\s*,\s*[-\w]+)*)")
@@ -65,35 +64,33 @@ class Finding:
         return printable(f"{place}: {self.severity}: {self.message}: {self.hint} [{self.check}]")
 
 
-def _checker(cubin: Cubin, notes: Collection[str]) -> tuple[str, list[ElfFunction], _Check]:
-    elf = elf_of(cubin)
-    machine, common = target_of(elf), common_banks_of(elf)
-
-    def check(function: ElfFunction) -> tuple[Flow, list[Violation]]:
-        flow, banks = flow_of(function, machine), common | bank_sizes(function.owned)
-        return flow, faults_of(flow, function, banks if elf.type == FileType.EXEC else None, notes)
-
-    return target_name(elf), functions_of(elf), check
-
-
 def _faults(
-    cubin: Cubin, notes: Collection[str], reporter: Reporter, processes: int
+    cubin: Cubin,
+    notes: Collection[str],
+    reporter: Reporter,
+    describe: Callable[[Flow, int], str],
+    processes: int,
+    names: Collection[str] | None = None,
 ) -> Iterator[tuple[str, str, Violation, dict[int, str]]]:
-    """Each with the mnemonics of its consumer and its producer, by their indexes."""
-    arch, functions, check = _checker(cubin, notes)
+    """Each with its target and its function; and its consumer and its producer described, by their indexes."""
+    elf = elf_of(cubin)
+    machine, arch, common = target_of(elf), target_name(elf), common_banks_of(elf)
+    functions = [each for each in functions_of(elf) if names is None or each.name in names]
 
-    def named(function: ElfFunction) -> list[tuple[Violation, dict[int, str]]]:
-        flow, faults = check(function)
-        places = ([at for at in (each.consumer, each.producer) if at is not None] for each in faults)
+    def check(function: ElfFunction) -> list[tuple[Violation, dict[int, str]]]:
+        flow, banks = flow_of(function, machine), common | bank_sizes(function.owned)
         return [
-            (it, {at: flow.effects[at].operation.mnemonic for at in own})
-            for it, own in zip(faults, places, strict=True)
+            (each, {at: describe(flow, at) for at in (each.consumer, each.producer) if at is not None})
+            for each in faults_of(flow, function, banks if elf.type == FileType.EXEC else None, notes)
         ]
 
-    results = shared_map(named, functions, [len(each.code.data) for each in functions], processes)
-    for count, (function, found) in enumerate(zip(functions, results, strict=True)):
+    for count, (function, found) in enumerate(zip(functions, shared_map(check, functions, processes), strict=True)):
         reporter.progress(count / len(functions))
         yield from ((arch, function.name, *each) for each in found)
+
+
+def _mnemonic(flow: Flow, index: int) -> str:
+    return flow.effects[index].operation.mnemonic
 
 
 def _finding(fault: Violation, arch: str, kernel: str, consumer: str, producer: str) -> Finding:
@@ -105,22 +102,10 @@ def _finding(fault: Violation, arch: str, kernel: str, consumer: str, producer: 
 def in_cubin(
     cubin: Cubin, notes: Collection[str], reporter: Reporter, names: Collection[str] | None = None, processes: int = 1
 ) -> Iterator[Finding]:
-    arch, functions, check = _checker(cubin, notes)
-    functions = [each for each in functions if names is None or each.name in names]
-
-    def findings(function: ElfFunction) -> Iterator[Finding]:
-        flow, faults = check(function)
-        for fault in faults:
-            producer = (
-                "" if fault.producer is None else f"`{text_of(flow, fault.producer)}` at {16 * fault.producer:#x}"
-            )
-            yield _finding(fault, arch, function.name, f"`{text_of(flow, fault.consumer)}`", producer)
-
-    sizes = [len(each.code.data) for each in functions]
-    for count, found in enumerate(shared_map(lambda each: list(findings(each)), functions, sizes, processes)):
-        reporter.progress(count / len(functions))
-        for each in found:
-            yield replace(each, source=source_lines_of(cubin, reporter.warn).spelled(each.kernel, each.offset))
+    for arch, kernel, fault, texts in _faults(cubin, notes, reporter, text_of, processes, names):
+        producer = "" if fault.producer is None else f"`{texts[fault.producer]}` at {16 * fault.producer:#x}"
+        finding = _finding(fault, arch, kernel, f"`{texts[fault.consumer]}`", producer)
+        yield replace(finding, source=source_lines_of(cubin, reporter.warn).spelled(kernel, finding.offset))
 
 
 def in_source(
@@ -143,7 +128,7 @@ def in_source(
             )
             reporter.warn(source.text.located(unknown))
     processes = processes_for(len(bytes(built.cubin)), _BYTES_PER_PROCESS) if may_fork else 1
-    for arch, kernel, fault, mnemonics in _faults(built.cubin, notes, reporter, processes):
+    for arch, kernel, fault, mnemonics in _faults(built.cubin, notes, reporter, _mnemonic, processes):
         block, names = blocks[kernel], list(mnemonics.values())
         numbers = [number_of(block, at) for at in mnemonics]
         is_ours = fault.check in _OF_ADDED_CODE and fault.consumer in block.added
@@ -188,7 +173,7 @@ def in_binary(
                 )
         return warnings, findings
 
-    results = shared_map(of_entry, chosen, sizes, processes if len(chosen) > 1 else 1)
+    results = shared_map(of_entry, chosen, processes)
     for count, (entry, (warnings, findings)) in enumerate(zip(chosen, results, strict=True), 1):
         reporter.progress(count / len(chosen))
         for each in warnings:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Collection, Iterator
 
-from cubinery.binary import reader, writer
+from cubinery.binary import writer
 from cubinery.binary.functions import functions_of
 from cubinery.diagnostics import Error, one_of
 from cubinery.source.printer import Printer
@@ -20,13 +20,11 @@ def subset(cubin: Cubin, names: Collection[str]) -> Cubin:
     return Cubin(writer.write(elf)) if keep_only(elf, names) else cubin
 
 
-def source_chunks(cubin: Cubin, reporter: Reporter, processes: int = 1, with_calls: bool = False) -> Iterator[str]:
-    """The source, a function at a time."""
+def source_chunks(cubin: Cubin, reporter: Reporter, processes: int = 1, with_calls: bool = False) -> Iterator[bytes]:
+    """The source in UTF-8, a function at a time."""
     with about(file_of(cubin)):
         elf = elf_of(cubin)
         machine = target_of(elf)
-        if writer.write(elf) != bytes(cubin):
-            raise reader.corrupt("its parts overlap or contradict each other")
         printer = Printer(elf, machine, source_lines_of(cubin, reporter.warn, elf), with_calls)
         yield from printer.chunks(bytes(cubin), reporter.warn, reporter.progress, processes)
 
@@ -51,4 +49,5 @@ def disassemble(cubin: bytes | str | os.PathLike[str] | Cubin, *, inlined: bool 
 
     With `inlined`, each source line in the comments is followed by the calls that it was inlined at.
     """
-    return "".join(source_chunks(cubin if isinstance(cubin, Cubin) else Cubin(cubin), Reporter(), with_calls=inlined))
+    chunks = source_chunks(cubin if isinstance(cubin, Cubin) else Cubin(cubin), Reporter(), with_calls=inlined)
+    return b"".join(chunks).decode()
