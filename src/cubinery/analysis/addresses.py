@@ -1,8 +1,4 @@
-"""Find every code address in a function, and name each with a label.
-
-`.L_0120` is a place, such as a branch target: what is inserted after the label is executed on arriving there.
-`.I_0120` is an instruction, and stays with it. A return address is its call's label plus 0x10.
-"""
+"""Find every code address in a function, and name each with a label."""
 
 from __future__ import annotations
 
@@ -13,6 +9,7 @@ from functools import cache, cached_property
 from itertools import compress
 from typing import NamedTuple
 
+from cubinery.analysis.labels import JUMP_TABLE_BANK, START, Labels
 from cubinery.arch.forms import GUARD_MASK, Field
 from cubinery.arch.target import Target
 from cubinery.arch.units import Operation
@@ -27,9 +24,6 @@ from cubinery.isa.memo import Memo
 from cubinery.isa.operands import Immediate, Register, operands_of
 from cubinery.isa.shapes import shapes_of, target_field
 
-START, END = ".start", ".end"
-JUMP_TABLE_BANK = ".nv.constant2"
-PLACES = Memo[int, str](".L_{:04x}".format)
 # By the low byte of an opcode: whether it can hold or take an address.
 _IS_OF_BRANCH = bytes(0x40 <= each < 0x60 or each == 0xCE for each in range(256))
 _MOVE_FAMILY = re.compile(rb"[\x02\x24\x82]")  # the low byte of MOV, IMAD.MOV and UMOV
@@ -37,48 +31,6 @@ _IMAD = 0x24
 _REACH = 256  # how many instructions before its call a return address is looked for
 _STATEMENT_BYTES = 13  # of a word. Its control code and its reuse flags come after these
 _TAKING = "takes_address"
-
-
-class Labels:
-    """Spells the offsets in a function of `size` bytes, and remembers which labels that takes."""
-
-    def __init__(self, size: int, calls: set[int]) -> None:
-        self.size, self.calls = size, calls
-        self.places: set[int] = set()
-        self.instructions: set[int] = set()
-        self.pins: dict[str, None] = {}  # why the code cannot move
-        self.tables: dict[str, dict[int, str]] = {}  # jump tables: the label at each offset of a constant bank
-
-    def pin(self, offset: int, reason: str) -> None:
-        self.pins[f"at {offset:#x}, {reason}"] = None
-
-    def place(self, offset: int) -> str:
-        """The label of a branch target."""
-        if offset % 16 or not 0 <= offset <= self.size:
-            self.pin(offset, "there is no instruction, but something points there")
-            return hex(offset)
-        if offset == self.size:
-            return END
-        self.places.add(offset)
-        return PLACES[offset]
-
-    def boundary(self, offset: int) -> str:
-        """The label of a function's start or end."""
-        return self.place(offset) if offset else START
-
-    def instruction(self, offset: int) -> str:
-        if not 0 <= offset < self.size:
-            return self.place(offset)
-        if offset & 15:
-            return f"{self.instruction(offset & ~15)}+{offset & 15:#x}"
-        self.instructions.add(offset)
-        return f".I_{offset:04x}"
-
-    def return_address(self, offset: int) -> str:
-        """The label of an address that is taken; after a call, one that stays right behind it."""
-        if offset - 16 in self.calls:
-            return f"{self.instruction(offset - 16)}+0x10"
-        return self.boundary(offset)
 
 
 class _Branch(NamedTuple):

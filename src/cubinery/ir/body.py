@@ -7,8 +7,8 @@ from contextlib import suppress
 from copy import copy
 from typing import NamedTuple, Protocol
 
-from cubinery.analysis.addresses import END, START
 from cubinery.analysis.flow import Flow
+from cubinery.analysis.labels import END, START
 from cubinery.arch.forms import CONTROL_MASK
 from cubinery.arch.target import Target
 from cubinery.diagnostics import Diagnostic, Error, gathered

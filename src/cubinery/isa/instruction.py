@@ -14,28 +14,14 @@ from cubinery.isa.control import Control
 from cubinery.isa.decoder import TARGET
 from cubinery.isa.effects import STATEMENT, effects_table, named_registers
 from cubinery.isa.layout import Layout
+from cubinery.isa.raw import parse_raw, raw_statement
 from cubinery.isa.syntax import DEFAULT_MASKS, at_column
 
 if TYPE_CHECKING:
     from cubinery.isa.operands import Register, TypedOperand
 
-RAW = ".raw"
-_RAW = re.compile(r"\.raw\s+0x([0-9a-f]{1,32})", re.IGNORECASE)
 _COMMENT = re.compile(r"/\*.*?\*/|//.*")
 _LINE = re.compile(rf"\s*({control.PATTERN})?([^;]*)(?:;\s*)?(.*)", re.DOTALL | re.ASCII)
-
-
-def raw_statement(word: int) -> str:
-    return f"{RAW} {word:#034x}"
-
-
-def parse_raw(statement: str) -> int | None:
-    """The word of a `.raw` statement; None if it is another kind."""
-    if statement[: len(RAW)].lower() != RAW:
-        return None
-    if not (match := _RAW.fullmatch(statement)):
-        raise Error(f"{RAW} takes one word", "write 0x and up to 32 hex digits")
-    return int(match[1], 16)
 
 
 def blank_comments(line: str) -> str:

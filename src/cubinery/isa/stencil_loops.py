@@ -13,8 +13,8 @@ from cubinery.native.kinds import Array, Byte, Int32, NativeRecord
 SLOTS, LONGEST = 1 << 18, 250  # of the table; and the bytes of a key or a template
 HOLE, TAKEN_OUT, MOST_HOLES = 0x80, 1, 5
 FIELD_KINDS, _UNSIGNED = ("R", "UR", "unsigned", "signed"), 2
-MASK_BYTES, _REGISTERS, SOME_NUMBER = 34, 256, 3
-CONTROL_BYTES, CONTROL_TEXT = 3, len("    [B------:R-:W-:-:S01] /*")
+SOME_NUMBER, _REGISTERS, _EACH_BYTE = 3, 256, 0x0101010101010101
+_CONTROL, CONTROL_TEXT = 0x1FFFF << 41, len("    [B------:R-:W-:-:S01] /*")
 _NEWLINE, _SPACE, _STAR, _MINUS, _DOT, _SLASH, _COLON, _SEMICOLON, _BRACKET, _UNDERSCORE = b"\n *-./:;[_"
 _ZERO, _A, _X, _I, _L, _R, _U = b"0axILRU"
 
@@ -26,10 +26,11 @@ class Kind:
 
 
 class Table(NativeRecord):
-    heap: Array[Byte]  # templates; and keys, each after its length
-    end: int
-    keys: Array[Int32]  # by slot, where its key is in the heap, or 0
-    templates: Array[Int32]
+    heap: Array[Byte]  # templates; and keys, each after a cell with its length
+    cells: Array[int]  # the same memory, 8 bytes at a time
+    end: int  # in cells
+    keys: Array[Int32]  # by slot, the cell of its key, or 0,
+    templates: Array[Int32]  # and the byte of its template
     taken: Array[Int32]  # the slots, as they were taken
     count: int
     misfits: Array[Byte]  # by file and register, a bit for each width of which it cannot be the first
@@ -41,56 +42,57 @@ class Table(NativeRecord):
 
 
 def _slot(table: Table, length: int) -> int:
-    """Of the key that has been written just beyond the end of the heap."""
-    heap, key, digest = table.heap, table.end, 0
-    heap[key] = length
-    for at in range(key + 1, key + length + 1):
-        digest = (digest << 7 ^ digest >> 57 & 127) + heap[at]
-    slot = digest * 0x2545F4914F6CDD1D >> 40 & SLOTS - 1
+    """Of the key that has been written just beyond the end of the heap, and filled up with zeros."""
+    cells, key, size, digest = table.cells, table.end, (length + 15) // 8, 0
+    cells[key] = length
+    for at in range(key, key + size):
+        digest = (digest ^ digest >> 29 ^ cells[at]) * 0x2545F4914F6CDD1D
+    slot = digest >> 46 & SLOTS - 1
     while table.keys[slot]:
         other, same = table.keys[slot], 0
-        while same <= length and heap[other + same] == heap[key + same]:
+        while same < size and cells[other + same] == cells[key + same]:
             same += 1
-        if same > length:
+        if same == size:
             return slot
         slot = slot + 1 & SLOTS - 1
     table.keys[slot], table.taken[table.count] = key, slot
-    table.end, table.count = key + length + 1, table.count + 1
+    table.end, table.count = key + size, table.count + 1
     return slot
+
+
+def _slot_of_text(table: Table, end: int) -> int:
+    for at in range(end, end + 7 & ~7):
+        table.heap[at] = 0
+    return _slot(table, end - 8 * table.end - 8)
 
 
 def _fits(table: Table, register: int, hole: int) -> bool:
     return table.misfits[_REGISTERS * table.heap[hole + 1] + register] >> (table.heap[hole] >> 4 & 7) & 1 == 0
 
 
-def _number(code: Array[Byte], at: int, size: int) -> int:
-    number = 0
-    for place in range(size):
-        number |= code[at + place] << 8 * place
-    return number
+def _without_registers(half: int, free: int) -> int:
+    """Clear the free bits of each byte, unless they are all ones: RZ and URZ stay."""
+    zeros = ~half & free
+    return half & ~(free & (((zeros & 127 * _EACH_BYTE) + 127 * _EACH_BYTE | zeros) >> 7 & _EACH_BYTE) * 255)
 
 
-def read_words(table: Table, code: Array[Byte], start: int, count: int, masks: Array[Byte]) -> int:
-    """For each opcode, `masks` has the bits that the text can show, those of the free registers, and the place and the
-    bytes of a free number. It stops at an opcode that has none yet.
-    """
-    heap = table.heap
+def read_words(table: Table, halves: Array[int], start: int, count: int, masks: Array[int]) -> int:
+    """For each opcode, `masks` has three words: the bits that the text can show, those of the free registers, and
+    those of a free number. It stops at an opcode that has none yet."""
+    cells = table.cells
     for line in range(start, count):
-        at, key = 16 * line, table.end + 1
-        own = MASK_BYTES * (code[at] | (code[at + 1] & 15) << 8 | (code[at + 11] & 8) << 9)
+        low, high = halves[2 * line], halves[2 * line + 1]
+        own = 6 * (low & 0xFFF | high >> 15 & 0x1000)
         if not masks[own]:
             return line
-        for place in range(16):
-            byte, free = code[at + place], masks[own + 16 + place]
-            heap[key + place] = byte & masks[own + place] & ~(free * (byte & free != free))  # RZ and URZ stay
-        first, size = masks[own + 32], masks[own + 33]
-        number = _number(code, at + first, size)
-        for place in range(size if number & number - 1 and number + 1 != 1 << 8 * size else 0):  # others raise flags
-            heap[key + first + place] = 0 if place else SOME_NUMBER
+        field, number = masks[own + 4], low & masks[own + 4]
+        if number & number - 1 and number != field:  # others raise flags
+            low = low & ~field | (field & -field) * SOME_NUMBER
+        cells[table.end + 1] = _without_registers(low & masks[own], masks[own + 2])
+        cells[table.end + 2] = _without_registers(high & masks[own + 1], masks[own + 3])
         table.stencils[line] = _slot(table, 16)
-        key = table.end + 1
-        heap[key], heap[key + 1], heap[key + 2] = code[at + 13] & 0xFE, code[at + 14], code[at + 15] & 3
-        table.controls[line] = _slot(table, CONTROL_BYTES)
+        cells[table.end + 1] = high & _CONTROL
+        table.controls[line] = _slot(table, 8)
     return count
 
 
@@ -111,8 +113,9 @@ def _print(table: Table, template: int, code: Array[Byte], word: int, text: Arra
         byte, at = heap[at], at + 1
         if byte >= HOLE:
             if heap[at] >= _UNSIGNED:
-                size = (byte >> 4 & 7) + 1
-                number = _number(code, word + (byte & 15), size)
+                size, number = (byte >> 4 & 7) + 1, 0
+                for place in range(size):
+                    number |= code[word + (byte & 15) + place] << 8 * place
                 if heap[at] > _UNSIGNED and number >> 8 * size - 1:
                     text[end], end, number = _MINUS, end + 1, (1 << 8 * size) - number
                 text[end], text[end + 1] = _ZERO, _X
@@ -187,7 +190,7 @@ def _is_register(text: Array[Byte], at: int) -> bool:
 
 def _read_statement(table: Table, line: int, text: Array[Byte], at: int) -> int:
     """Its registers and the number of its label are taken out. Gives its slot, or -1."""
-    heap, key, holes = table.heap, table.end + 1, 0
+    heap, key, holes = table.heap, 8 * table.end + 8, 0
     end = key
     while text[at] != _SEMICOLON:
         byte = text[at]
@@ -210,17 +213,17 @@ def _read_statement(table: Table, line: int, text: Array[Byte], at: int) -> int:
             at += 1
         heap[end] = byte
         end += 1
-    return _slot(table, end - key) if _is_comment(text, at + 1) else -1
+    return _slot_of_text(table, end) if _is_comment(text, at + 1) else -1
 
 
 def _read_instruction(table: Table, line: int, text: Array[Byte], start: int) -> int:
-    heap, key, at = table.heap, table.end + 1, _after_hex(text, start + CONTROL_TEXT)
+    heap, key, at = table.heap, 8 * table.end + 8, _after_hex(text, start + CONTROL_TEXT)
     if text[at] != _STAR or text[at + 1] != _SLASH:
         return Kind.LEFT
     heap[key] = _NEWLINE  # no statement starts so and goes on
     for place in range(CONTROL_TEXT):
         heap[key + 1 + place] = text[start + place]
-    table.controls[line] = _slot(table, CONTROL_TEXT + 1)
+    table.controls[line] = _slot_of_text(table, key + 1 + CONTROL_TEXT)
     table.stencils[line] = _read_statement(table, line, text, at + 2)
     return Kind.LEFT if table.stencils[line] < 0 else Kind.PLAIN
 

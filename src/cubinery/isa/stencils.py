@@ -9,6 +9,7 @@ the decoder and the encoder: odd forms, and all mistakes.
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from operator import itemgetter
@@ -22,11 +23,9 @@ from cubinery.isa.control import Control
 from cubinery.isa.layout import Layout, alignment_of
 from cubinery.isa.solver import implies_descriptor
 from cubinery.isa.stencil_loops import (
-    CONTROL_BYTES,
     FIELD_KINDS,
     HOLE,
     LONGEST,
-    MASK_BYTES,
     MOST_HOLES,
     SLOTS,
     SOME_NUMBER,
@@ -106,7 +105,13 @@ class _Templates:
         self.stencils, self.kinds = Room(BATCH, "i"), Room(BATCH)
         self._rooms = {"controls": Room(BATCH, "i"), "registers": Room(MOST_HOLES * BATCH), "misfits": Room(512)}
         self._rooms["misfits"].bytes[:] = b"".join(_misfits(machine.registers[each]) for each in _FILES)
-        self._rooms |= {"heap": self._heap, "keys": self._keys, "templates": self._templates, "taken": self._taken}
+        self._rooms |= {
+            "heap": self._heap,
+            "cells": self._heap,
+            "keys": self._keys,
+            "templates": self._templates,
+            "taken": self._taken,
+        }
         self.table = record_of(Table, end=1, stencils=self.stencils, kinds=self.kinds, **self._rooms)
         self.table.uniform_mask = (1 << _uniform_bits(machine)) - 1
 
@@ -122,50 +127,48 @@ class _Templates:
             self.table.end, self.table.count, self._known = 1, 0, 0
 
     def learn(self) -> None:
-        heap, keys, end = self._heap.bytes, self._keys.items, self.table.end
+        heap, keys, end = self._heap.bytes, self._keys.items, 8 * self.table.end
         for slot in self._taken.items[self._known : self.table.count].tolist():
-            template = self._make(heap[(at := keys[slot]) + 1 : at + 1 + heap[at]], slot)
+            at = 8 * keys[slot] + 8
+            template = self._make(heap[at : at + int.from_bytes(heap[at - 8 : at], sys.byteorder)], slot)
             template = (template if len(template) < LONGEST else _LEFT) + b"\n"
             self._templates.items[slot] = end
             heap[end : (end := end + len(template))] = template
-        self.table.end, self._known = end, self.table.count
+        self.table.end, self._known = -(-end // 8), self.table.count
 
 
 class StencilPrinter:
     def __init__(self, machine: Target, noted: str) -> None:
         """The lines that have the text `noted` are pointed out."""
         self._target, self._decoder, self._noted = machine, codec(machine).decoder, noted
-        self._templates, self._masks = _Templates(machine, self._template), Room(MASK_BYTES << 13)
+        self._templates, self._masks = _Templates(machine, self._template), Room(48 << 13)
         self._free: dict[int, dict[int, int]] = {}  # by opcode and by mask, what a key has where a value was
         self._text = Room(4 * BATCH * LONGEST)
         self._read, self._write = standalone(loops.read_words), standalone(loops.write_lines)
 
     def _learn_opcode(self, opcode: int) -> None:
-        """A field is taken out if it is free in the first forms, and any later ones have no value there."""
+        """A field is taken out if it is free in the first forms, and any later ones have no value there, but RZ."""
         forms = self._target.forms_of_opcode(opcode)
         own = [
             {(it.mask, it.kind in _NUMBERS or it.kind) for it in _free_fields(each, self._target).values()}
             for each in forms
         ]
-        free, shown, registers, number = {}, WORD & ~CONTROL_MASK, 0, (0, 0)
+        free, shown, registers, number = {}, WORD & ~CONTROL_MASK, 0, 0
         for mask, kind in sorted(own[0] if forms else (), key=itemgetter(0)):
             rest = forms[next((at for at, each in enumerate(own) if (mask, kind) not in each), len(forms)) :]
-            if kind in _FILES and all(each.table_mask & ~each.field_mask & mask == mask for each in rest):
+            if kind in _FILES and all((it.table_mask | it.default) & ~it.field_mask & mask == mask for it in rest):
                 free[mask], registers = 0, registers | mask
             elif kind == "relative" and not rest:
                 shown &= ~mask
-            elif kind is True and not rest and not any(number):
-                free[mask], number = (
-                    (mask & -mask) * SOME_NUMBER,
-                    ((mask & -mask).bit_length() // 8, mask.bit_count() // 8),
-                )
+            elif kind is True and not rest and not number and mask < 1 << 64:
+                free[mask], number = (mask & -mask) * SOME_NUMBER, mask
         self._free[opcode] = free
-        self._masks.bytes[MASK_BYTES * opcode : MASK_BYTES * (opcode + 1)] = code_of([shown, registers]) + bytes(number)
+        self._masks.bytes[48 * opcode : 48 * opcode + 48] = code_of([shown, registers, number])
 
     def _template(self, key: bytes, _: int) -> bytes:
         word = int.from_bytes(key, "little")
-        if len(key) == CONTROL_BYTES:
-            control = Control.of(word << 104)
+        if len(key) < 16:
+            control = Control.of(word << 64)
             return _PLAIN + f"    {control} /*".encode() if control.in_range else _LEFT
         if (layout := self._decoder.layout(word)) is None:
             return _LEFT

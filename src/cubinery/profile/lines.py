@@ -13,7 +13,7 @@ from cubinery.cycles.paths import LoopPath
 from cubinery.cycles.steps import Traffic
 from cubinery.isa.control import Control
 from cubinery.isa.effects import FILES
-from cubinery.isa.instruction import raw_statement
+from cubinery.isa.raw import raw_statement
 from cubinery.profile.results import Access, Line
 from cubinery.profile.subject import Subject
 from cubinery.toolchain.cubin import source_lines_of

@@ -6,12 +6,11 @@ import re
 from collections import defaultdict
 from functools import cached_property
 
-from cubinery.analysis.addresses import END, START
+from cubinery.analysis.labels import END, START
 from cubinery.arch.forms import OPCODE_MASK, code_of, opcode_bits, words_of
 from cubinery.arch.target import Target
 from cubinery.binary.moves import Move
 from cubinery.diagnostics import Error
-from cubinery.ir.body import pad
 from cubinery.source.directives import Token
 from cubinery.source.parser import Block, Source
 from cubinery.source.statements import LABEL, shift_of
@@ -25,6 +24,8 @@ class LinkedCode:
         self.source, self.block, self.old_size, self.target = source, block, old_size, machine
         self._written = block.count
         if 16 * self._written != self.old_size:
+            from cubinery.ir.body import pad
+
             self._written = pad(words := words_of(block.code), machine)
             block.code = bytearray(code_of(words))
         count = block.count

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from cubinery.analysis.addresses import JUMP_TABLE_BANK, Labels
+from cubinery.analysis.labels import JUMP_TABLE_BANK, Labels
 from cubinery.binary.attributes import WORDS, Id
 from cubinery.binary.functions import BARRIERS_LOW, BARRIERS_MASK, ElfFunction
 from cubinery.binary.model import (
@@ -67,7 +67,6 @@ class ElfPrinter:
         self.in_blocks = {function.info for function in functions} | self.functions.keys()
         self.code: dict[Section, Labels] = {}
         self.tables: dict[Section, dict[int, str]] = {}
-        self._printed: dict[Section, bytes] = {}
         self.counted = {
             attribute
             for function in functions
@@ -153,13 +152,16 @@ class ElfPrinter:
     def _text(self, section: Section) -> bytes:
         return "\n".join([*self.section(section), ""]).encode()
 
-    def print_ahead(self) -> None:
-        """The sections in which no label can stand."""
-        for each in self.elf.sections:
-            if not (each.symbols or each.relocations or each.name.startswith(JUMP_TABLE_BANK)):
-                self._printed[each] = self._text(each)
+    def without_labels(self) -> list[bytes]:
+        """The text of each section in which no label can stand."""
+        sections = self.elf.sections
+        return [
+            b"" if it.symbols or it.relocations or it.name.startswith(JUMP_TABLE_BANK) else self._text(it)
+            for it in sections
+        ]
 
-    def chunks(self, labels: Mapping[ElfFunction, Labels], checksum: int) -> Iterator[bytes]:
+    def chunks(self, labels: Mapping[ElfFunction, Labels], checksum: int, printed: list[bytes]) -> Iterator[bytes]:
+        """`printed` is from `without_labels`."""
         elf, names = self.elf, self.names
         self.code = {function.code: each for function, each in labels.items()}
         self.tables = {bank: each.tables.get(bank.name, {}) for f, each in labels.items() for bank in f.owned}
@@ -184,6 +186,6 @@ class ElfPrinter:
                 + _options(memory_size=segment.memory_size, align=segment.align)
             )
         yield "\n".join([*lines, ""]).encode()
-        yield from (self._printed.pop(each, b"") or self._text(each) for each in elf.sections)
+        yield from (text or self._text(each) for text, each in zip(printed, elf.sections, strict=True))
         for offset, data in elf.fillers:
             yield "\n".join([f".filler at={offset:#x}", *_bytes(data), ""]).encode()

@@ -14,7 +14,7 @@ from cubinery.arch.target import Target, target
 from cubinery.diagnostics import Diagnostic, Error, Speller, did_you_mean, gathered
 from cubinery.ir.instruction import LabelRef
 from cubinery.isa import control
-from cubinery.isa.instruction import parse_raw
+from cubinery.isa.raw import parse_raw
 from cubinery.source import FORMAT_VERSION, WORTH_STENCILS
 from cubinery.source.converging import Converging
 from cubinery.source.directives import STRING, Directive, SourceLine, Token, parse_directive

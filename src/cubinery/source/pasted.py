@@ -9,8 +9,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from cubinery.analysis.addresses import START
 from cubinery.analysis.flow import Flow
+from cubinery.analysis.labels import START
 from cubinery.arch.forms import union
 from cubinery.diagnostics import Error, gathered
 from cubinery.ir.body import Body

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from heapq import heappop, heappush
+from typing import TYPE_CHECKING
 
-from cubinery.analysis.addresses import Addresses
 from cubinery.binary.source_lines import SourceLines, SourcePlace
+
+if TYPE_CHECKING:
+    from cubinery.analysis.addresses import Addresses
 
 
 def source_remarks(lines: SourceLines, function: str, with_calls: bool) -> Iterator[tuple[int, str]]:

@@ -7,7 +7,6 @@ import pickle
 import signal
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from select import select
 from typing import BinaryIO, Generic, TypeVar
@@ -15,6 +14,7 @@ from typing import BinaryIO, Generic, TypeVar
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 _MOST_PROCESSES = 16
+_PIPE_BYTES = 1 << 20
 _MOST_TICKETS = 2048  # any pipe holds them
 
 
@@ -55,15 +55,16 @@ class _Crew(Generic[Result]):
             return ticket, None
 
     def _serve(self, pipe: BinaryIO) -> None:
-        with ThreadPoolExecutor(1) as writer:
-            last = writer.submit(int)
-            while outcome := self._take():
-                data = pickle.dumps(outcome)
-                last.result()
-                last = writer.submit(pipe.write, len(data).to_bytes(8, "little") + data)
+        while outcome := self._take():
+            data = pickle.dumps(outcome)
+            pipe.write(len(data).to_bytes(8, "little") + data)
 
     def hire(self) -> None:
+        import fcntl
+
         reading, writing = os.pipe()
+        with suppress(OSError, AttributeError):  # so that the child seldom waits
+            fcntl.fcntl(writing, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
         pipe = self._cleanup.enter_context(os.fdopen(reading, "rb", buffering=0))
         with os.fdopen(writing, "wb", buffering=0) as results:
             if not (child := os.fork()):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import TYPE_CHECKING, NamedTuple
 
-from cubinery.analysis.addresses import END, START
+from cubinery.analysis.labels import END, START
 from cubinery.arch.forms import Field
 from cubinery.arch.target import Target
 from cubinery.diagnostics import Error

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator
 
-from cubinery.analysis.addresses import END, START
+from cubinery.analysis.labels import END, START
 from cubinery.arch.target import Target
 from cubinery.binary.attributes import Id
 from cubinery.binary.functions import ElfFunction, target_name
@@ -13,7 +13,7 @@ from cubinery.binary.model import Elf
 from cubinery.binary.moves import references
 from cubinery.diagnostics import Diagnostic, printable
 from cubinery.isa.control import NO_SCOREBOARD, Control
-from cubinery.isa.instruction import RAW
+from cubinery.isa.raw import RAW
 from cubinery.source.printer import Printer
 
 _LABEL = re.compile(r"\.[LI]_([0-9a-f]+)(?:\+(0x\w+))?|\.start|\.end")

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from cubinery.analysis.addresses import END, START, Addresses
+from cubinery.analysis.addresses import Addresses
+from cubinery.analysis.labels import END, START
 from cubinery.analysis.needs import needs_of
 from cubinery.arch.forms import CONTROL_MASK, code_of, words_of
 from cubinery.binary import editing

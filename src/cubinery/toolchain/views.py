@@ -11,8 +11,8 @@ from cubinery.ir.body import Body
 from cubinery.ir.instruction import DESCRIPTOR, Instr
 from cubinery.isa.control import Control, parse_control
 from cubinery.isa.effects import VIRTUAL, Effects, named_registers, register_name
-from cubinery.isa.instruction import RAW, raw_statement
 from cubinery.isa.operands import Register, TypedOperand, guard_of, operands_of
+from cubinery.isa.raw import RAW, raw_statement
 from cubinery.isa.shapes import shapes_of
 
 
