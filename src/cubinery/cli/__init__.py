@@ -21,7 +21,7 @@ _JOBS = {
     "Run, and find bugs": ("check", "run", "exec", "selftest"),
     "Measure, and make faster": ("bench", "profile", "optimize", "triton", "tune"),
 }
-_QUICK = ("disasm", "check")  # they leave nothing to tidy, so the interpreter need not take itself apart
+_QUICK = ("disasm", "asm", "check")  # unless they run a user's Python, the interpreter need not take itself apart
 _COMMANDS = [name for names in _JOBS.values() for name in names]
 
 
@@ -65,6 +65,6 @@ def main() -> None:
         with standard_streams():
             cubinery(prog_name="cubinery")
     except SystemExit as end:
-        if sys.argv[1:2] and sys.argv[1] in _QUICK and isinstance(end.code, int):
+        if sys.argv[1:2] and sys.argv[1] in _QUICK and "--allow-python" not in sys.argv and isinstance(end.code, int):
             os._exit(end.code)
         raise

@@ -4,12 +4,12 @@ import sys
 
 import click
 
-from cubinery.cli.console import check_distinct, path_of, read_input, reporting, write_output
+from cubinery.cli.console import check_distinct, path_of, read_binary, read_input, reporting, write_output
 from cubinery.source.sharing import processes_for
 from cubinery.toolchain.assembler import Options, build, read_text
 from cubinery.toolchain.inputs import SOURCE_LIMIT, decode_source
 
-_LINES_PER_PROCESS = 20_000
+_BYTES_PER_PROCESS = 4_000_000
 
 
 @click.command("asm")
@@ -29,11 +29,14 @@ def command(
     check_distinct(output, file)
     options = Options(arch, keep_mercury, reschedule, allow_python)
     with reporting(file, "assembling") as reporter:
-        text = read_text(decode_source(read_input(file, SOURCE_LIMIT)), path_of(file), options)
-        built = build(text, options, reporter, processes_for(len(text.lines), _LINES_PER_PROCESS))
+        data = read_input(file, SOURCE_LIMIT) if file == "-" else read_binary(file)
+        text = read_text(decode_source(data), path_of(file), options)
+        processes, data = processes_for(len(data), _BYTES_PER_PROCESS), b""
+        built = build(text, options, reporter, processes)
         check_distinct(output, *{place.file for place in built.source.text.places.values()} - {""})
         if not no_check:
             from cubinery.toolchain.checker import report_findings
 
             report_findings(built, reporter)
     write_output(output, [bytes(built.cubin)])
+    sys.exit(0)  # so that nothing is freed first

@@ -14,7 +14,7 @@ from cubinery.diagnostics import Diagnostic
 from cubinery.toolchain.checker import Finding, in_binary, in_source
 from cubinery.toolchain.choosing import Choice, matches, nothing_matches
 from cubinery.toolchain.cubin import Reporter
-from cubinery.toolchain.inputs import SOURCE_LIMIT, check_size, decode_source, is_source
+from cubinery.toolchain.inputs import decode_source, is_source
 from cubinery.toolchain.library import entries_in
 
 
@@ -25,9 +25,8 @@ def _found(
     if is_source(data):
         from cubinery.toolchain.assembler import Options, build, read_text
 
-        check_size(len(data), SOURCE_LIMIT)
         options = Options(choice.arch, allow_python=allow_python)
-        built = build(read_text(decode_source(bytes(data)), path_of(file), options), options, reporter)
+        built = build(read_text(decode_source(data), path_of(file), options), options, reporter)
         yield from (each for each in in_source(built, notes, reporter, may_fork=True) if choice.matches(each[0].kernel))
         return
     entries = entries_in(data, "")

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from cubinery.native.kinds import Array, Byte, Int32, NativeRecord
 
+BATCH = 8192  # lines. Any more in a batch of text are left
 SLOTS, LONGEST = 1 << 18, 250  # of the table; and the bytes of a key or a template
 HOLE, TAKEN_OUT, MOST_HOLES = 0x80, 1, 5
 FIELD_KINDS, _UNSIGNED = ("R", "UR", "unsigned", "signed"), 2
@@ -35,6 +36,7 @@ class Table(NativeRecord):
     count: int
     misfits: Array[Byte]  # by file and register, a bit for each width of which it cannot be the first
     uniform_mask: int  # the bits of its byte that a uniform register takes
+    position: int  # how far the line of text has been read
     controls: Array[Int32]  # the rest is by line: the slots of its control code and its stencil,
     stencils: Array[Int32]
     kinds: Array[Byte]
@@ -213,36 +215,45 @@ def _read_statement(table: Table, line: int, text: Array[Byte], at: int) -> int:
             at += 1
         heap[end] = byte
         end += 1
+    table.position = at
     return _slot_of_text(table, end) if _is_comment(text, at + 1) else -1
 
 
 def _read_instruction(table: Table, line: int, text: Array[Byte], start: int) -> int:
-    heap, key, at = table.heap, 8 * table.end + 8, _after_hex(text, start + CONTROL_TEXT)
-    if text[at] != _STAR or text[at + 1] != _SLASH:
-        return Kind.LEFT
+    heap, key = table.heap, 8 * table.end + 8
     heap[key] = _NEWLINE  # no statement starts so and goes on
     for place in range(CONTROL_TEXT):
         heap[key + 1 + place] = text[start + place]
+        if text[start + place] == _NEWLINE:
+            return Kind.LEFT
+    at = _after_hex(text, start + CONTROL_TEXT)
+    if text[at] != _STAR or text[at + 1] != _SLASH:
+        return Kind.LEFT
     table.controls[line] = _slot_of_text(table, key + 1 + CONTROL_TEXT)
     table.stencils[line] = _read_statement(table, line, text, at + 2)
     return Kind.LEFT if table.stencils[line] < 0 else Kind.PLAIN
 
 
-def read_lines(table: Table, text: Array[Byte], count: int) -> int:
-    """Each ends in a line break."""
-    start = 0
-    for line in range(count):
-        end, kind = start, Kind.LEFT
-        while text[end] != _NEWLINE:
-            end += 1
-        if end > start + CONTROL_TEXT and text[start + 4] == _BRACKET:
+def read_lines(table: Table, text: Array[Byte], length: int, starts: Array[Int32]) -> int:
+    """Gives how many, and where each starts and the last ends. Each ends in a line break."""
+    start = line = 0
+    while start < length and line < BATCH:
+        table.position, kind, first = start, Kind.LEFT, start
+        while text[first] == _SPACE:
+            first += 1
+        if text[first] == _BRACKET:
             kind = _read_instruction(table, line, text, start)
-        elif end > start + 1 and _after_label(text, start) == end - 1 and text[end - 1] == _COLON:
-            kind = Kind.LABEL
-        elif _is_comment(text, start):
+        elif _is_comment(text, first):
             kind = Kind.BLANK
-        table.kinds[line], start = kind, end + 1
-    return count
+        elif _after_label(text, start) > start:
+            end = _after_label(text, start)
+            kind = Kind.LABEL if text[end] == _COLON and text[end + 1] == _NEWLINE else kind
+        starts[line], table.kinds[line], start, line = start, kind, table.position, line + 1
+        while text[start] != _NEWLINE:
+            start += 1
+        start += 1
+    starts[line] = start
+    return line
 
 
 def _assemble(table: Table, line: int, code: Array[Byte], word: int) -> int:

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import cache
 from operator import itemgetter
 from typing import NamedTuple
@@ -23,6 +23,7 @@ from cubinery.isa.control import Control
 from cubinery.isa.layout import Layout, alignment_of
 from cubinery.isa.solver import implies_descriptor
 from cubinery.isa.stencil_loops import (
+    BATCH,
     FIELD_KINDS,
     HOLE,
     LONGEST,
@@ -35,7 +36,7 @@ from cubinery.isa.stencil_loops import (
 )
 from cubinery.native.standalone import Room, record_of, standalone
 
-BATCH = 8192  # lines
+_BATCH_TEXT = 40 * BATCH
 _FILES, _NUMBERS, _WIDEST = FIELD_KINDS[:2], FIELD_KINDS[2:], 8
 _SAMPLES = (16, 24, 32, 40, 48)  # which stand in for registers, and suit any width
 _LEFT, _PLAIN, _NOTED, _BRANCH = (bytes([each]) for each in (Kind.LEFT, Kind.PLAIN, Kind.NOTED, Kind.BRANCH))
@@ -213,6 +214,7 @@ class StencilAssembler:
         self._layout, self._control, self._encode = codec(machine).decoder.layout, control, encode
         self._templates, self._fields = _Templates(machine, self._template), dict[int, Field]()
         self._code, self._numbers, self._before = Room(16 * BATCH + 16), Room(BATCH + 1, "i"), Room(BATCH + 1, "i")
+        self._starts = Room(BATCH + 1, "i")
         self._read, self._write = standalone(loops.read_lines), standalone(loops.write_words)
 
     def _template(self, key: bytes, slot: int) -> bytes:
@@ -234,27 +236,35 @@ class StencilAssembler:
         rest = code_of([word & ~union(each.field.mask for each in holes)])
         return (_BRANCH if field else _PLAIN) + rest + "".join([each.text for each in holes]).encode("latin-1")
 
-    def runs(self, lines: Sequence[str], first: int) -> Iterator[PrintedRun]:
+    def runs(self, text: str, first: int) -> Iterator[PrintedRun]:
         """Of a batch, whose first line has that number."""
-        templates, text = self._templates, "\n".join([*lines, ""]).encode("ascii", "replace")
+        templates = self._templates
         templates.make_room()
-        self._read(templates.table, text, len(lines))
+        count = self._read(templates.table, text.encode("ascii", "replace"), len(text), self._starts)
         templates.learn()
-        self._write(templates.table, len(lines), first, self._code, self._numbers, self._before)
-        kinds, before, slots = templates.kinds.bytes[: len(lines)], self._before.items, templates.stencils.items
+        self._write(templates.table, count, first, self._code, self._numbers, self._before)
+        kinds, before, starts = templates.kinds.bytes[:count], self._before.items, self._starts.items
+        slots, fields = templates.stencils.items, self._fields
         for start, stop in (each.span() for each in _RUN.finditer(kinds)):
             low, high = before[start], before[stop]
             labels, branches = (
                 [each.start() for each in it.finditer(kinds, start, stop)] for it in (_LABELS, _BRANCHES)
             )
+            names = (text[starts[at] : starts[at + 1]].partition(" ;")[0].rpartition(" ")[2] for at in branches)
             yield PrintedRun(
                 first + start,
                 first + stop,
                 self._code.bytes[16 * low : 16 * high],
                 self._numbers.items[low:high].tobytes(),
-                [(lines[at][:-1], before[at] - low, first + at) for at in labels],
-                [
-                    (before[at] - low, lines[at].partition(" ;")[0].rpartition(" ")[2], self._fields[slots[at]])
-                    for at in branches
-                ],
+                [(text[starts[at] : starts[at + 1] - 2], before[at] - low, first + at) for at in labels],
+                [(before[at] - low, name, fields[slots[at]]) for at, name in zip(branches, names, strict=True)],
             )
+
+
+def batches_of(text: str, start: int, number: int) -> list[tuple[int, int, int]]:
+    """Where each starts and ends, and the number of its first line. Each ends in a line break."""
+    found = []
+    while end := (text.rfind("\n", start, start + _BATCH_TEXT) + 1 or text.find("\n", start) + 1):
+        found.append((start, end, number))
+        start, number = end, number + text.count("\n", start, end)
+    return found

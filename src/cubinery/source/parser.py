@@ -6,7 +6,7 @@ import re
 from array import array
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple
 
 from cubinery.arch.forms import CONTROL_MASK, Field, code_of
@@ -20,6 +20,7 @@ from cubinery.source.converging import Converging
 from cubinery.source.directives import STRING, Directive, SourceLine, Token, parse_directive
 from cubinery.source.includes import Includes
 from cubinery.source.notations import ANNOTATIONS, UNANNOTATED, annotation_bits, control_bits
+from cubinery.source.printed import printed_directives
 from cubinery.source.sharing import shared_map
 from cubinery.source.statements import CONTROLS, PLAIN, PRINTED_LABEL, Pending, Statements, check_label
 from cubinery.source.text import Text
@@ -40,8 +41,8 @@ _SCHEDULE_OPTIONS = ("afresh", "quick")
 _BRACKETS = (".schedule", ".endschedule", ".time", ".endtime", ".converge", ".endconverge", ".end")
 ALL_DIRECTIVES = (*IN_FUNCTION, *OF_KERNEL, *OF_FILE, *ANYWHERE, *_BRACKETS, *DIRECTIVES)
 UNNAMED = "kernel"  # the name of the kernel in a source that is only instructions
-_BYTES = "    .bytes "
-_PRINTED_BYTES = re.compile(rf'{re.escape(_BYTES)}"(?:[0-9a-f]{{8}} ?)++"')
+_LINE_BYTES = 64  # of an instruction, about
+_PRINTED_START = re.compile(r"(?://[ -~]*\n|\n|\.cubinery \d+\n)*\.target \w+\n", re.ASCII)
 _COMMENT = re.compile(rf"({STRING})|//.*|/\*.*?(?:\*/|$)|\(\*.*?\*\)|^\s*\.CUASM_OFFSET_LABEL\S*")
 _DIVISION = re.compile(r"[\w)]//[\w(]")
 _HALF_WORD = re.compile(r"/\*\s*0x([0-9a-fA-F]{16})\s*\*/")
@@ -140,7 +141,7 @@ class Problems:
 
 class Source:
     def __init__(self, text: Text, arch: str | None, progress: Callable[[float], None], processes: int = 1) -> None:
-        self.text, self.lines = text, text.lines
+        self.text = text
         self.blocks: list[Block] = []
         self.directives: list[Directive] = []  # those outside any function
         self.declarations: list[Declaration] = []
@@ -159,7 +160,12 @@ class Source:
         self._statements: Statements | None = None
         self._block: Block | None = None
         self._comment_start: SourceLine | None = None  # of a /* comment that is still open
+        self._of_elf: dict[int, tuple[Directive, int]] = {}
         self._read(processes)
+
+    @property
+    def lines(self) -> list[str]:
+        return self.text.lines
 
     def line(self, number: int) -> SourceLine:
         return SourceLine(number, self.lines[number - 1])
@@ -187,7 +193,7 @@ class Source:
         return self._statements
 
     def _read(self, processes: int) -> None:
-        self._read_all(self.lines[:], processes)
+        self._read_all(processes)
         if self._comment_start:
             self.problems.found.append(self._comment_start.diagnostic("this /* comment never ends", "close it with */"))
         elif self._block and not self._block.is_implied:
@@ -215,29 +221,30 @@ class Source:
         for number, text in numbered:
             self._read_line(SourceLine(number, text))
 
-    def _read_all(self, lines: list[str], processes: int) -> None:
-        """Lines that look as they were printed are encoded many at a time, once the target is known."""
-        at = 1
-        while at <= len(lines) and not (self._block and self.target):
-            self._read_line(SourceLine(at, lines[at - 1]))
-            at += 1
-        for run in self._runs(lines, at, processes) if len(lines) - at >= WORTH_STENCILS else ():
-            self._read_others(range(at, run.start))
-            self._take(run)
-            at = run.stop
-        self._read_others(range(at, len(lines) + 1))
+    def _read_all(self, processes: int) -> None:
+        """A long disassembly is encoded many lines at a time, and its first lines say for what."""
+        whole, at = self.text.unsplit, 1
+        if len(whole) >= _LINE_BYTES * WORTH_STENCILS and (start := _PRINTED_START.match(whole)):
+            self._read_lines(enumerate(first := start[0].splitlines(), 1))
+            at = len(first) + 1
+            for run in self._runs(whole, start.end(), at, processes) if self.target else ():
+                self._read_others(range(at, run.start))
+                self._take(run)
+                self._progress((at := run.stop) / len(self.lines))
+        self._read_others(range(at, len(self.lines) - len(self._includes.hosts) + 1))
 
-    def _runs(self, lines: list[str], first: int, processes: int) -> Iterator[PrintedRun]:
-        from cubinery.isa.stencils import BATCH
+    def _runs(self, whole: str, start: int, number: int, processes: int) -> Iterator[PrintedRun]:
+        from cubinery.isa.stencils import batches_of
 
-        stencils, starts = self.statements.stencils(), range(first, len(lines) + 1, BATCH)
+        stencils = self.statements.stencils()
 
-        def runs_from(start: int) -> list[PrintedRun]:
-            return list(stencils.runs(lines[start - 1 : start - 1 + BATCH], start))
+        def runs_of(batch: tuple[int, int, int]) -> list[PrintedRun]:
+            return list(stencils.runs(whole[batch[0] : batch[1]], batch[2]))
 
-        for start, runs in zip(starts, shared_map(runs_from, starts, processes), strict=True):
-            self._progress(start / len(lines))
-            yield from runs
+        def read_ahead() -> None:
+            self._of_elf = printed_directives(self.lines)
+
+        return chain.from_iterable(shared_map(runs_of, batches_of(whole, start, number), processes, read_ahead))
 
     def _take(self, run: PrintedRun) -> None:
         block = self._block
@@ -253,15 +260,14 @@ class Source:
         block.references += [(count + index, LabelRef(label, 0, field)) for index, label, field in run.branches]
 
     def _read_others(self, numbers: range) -> None:
-        """Rows of `.bytes` become one directive."""
-        for is_data, group in groupby(numbers, lambda each: bool(_PRINTED_BYTES.fullmatch(self.lines[each - 1]))):
-            if is_data and not self._block and not self._comment_start:
-                line = self.line((rows := list(group))[0])
-                text = "".join([each[len(_BYTES) + 1 : -1] for each in self.lines[rows[0] - 1 : rows[-1]]])
-                self.directives.append(Directive(".bytes", [Token(f'"{text}"', line, len(_BYTES) + 1)], {}, line))
+        at = numbers.start
+        while at < numbers.stop:
+            if at in self._of_elf and not self._block and not self._comment_start:
+                directive, at = self._of_elf.pop(at)
+                self.directives.append(directive)
             else:
-                for number in group:
-                    self._read_other(number)
+                self._read_other(at)
+                at += 1
 
     def _read_other(self, number: int) -> None:
         block, text = self._block, self.lines[number - 1]

@@ -7,12 +7,14 @@ import json
 import re
 import sys
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from cubinery.diagnostics import Diagnostic, Error, gathered
 
 if TYPE_CHECKING:
+    from cubinery.binary.containers import Buffer
     from cubinery.binary.fresh import DataSection
 
 MOST_ADDED_LINES = 1_000_000  # by includes and by Python
@@ -51,13 +53,17 @@ def _as_latin_1(error: UnicodeError) -> tuple[str, int]:
 codecs.register_error("cubinery.latin-1", _as_latin_1)
 
 
-def decode_text(data: bytes) -> str:
+def decode_text(data: Buffer) -> str:
     """UTF-8, UTF-16 or UTF-32. A byte that is none of those is Latin-1."""
-    return data.decode(json.detect_encoding(data), "cubinery.latin-1")
+    return str(data, json.detect_encoding(bytes(data[:4])), "cubinery.latin-1")
+
+
+def _with_line_feeds(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
 
 def split_lines(text: str) -> list[str]:
-    return (text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text).split("\n")
+    return _with_line_feeds(text).split("\n")
 
 
 def too_much() -> Error:
@@ -67,7 +73,7 @@ def too_much() -> Error:
 
 class Text:
     def __init__(self, text: str = "", path: Path | None = None) -> None:
-        self.lines = split_lines(text) if text else []
+        self._whole = _with_line_feeds(text)
         self.path = path
         self.places: dict[int, Place] = {}  # for the lines that are not the source's own
         self.warnings: list[Diagnostic] = []  # from its translation; they have their places already
@@ -78,6 +84,16 @@ class Text:
         self.relocated: dict[int, Relocated] = {}  # by line
         self.externs: dict[str, list[str]] = {}  # the driver's functions that each kernel calls
         self._added = 0
+
+    @cached_property
+    def lines(self) -> list[str]:
+        whole, self._whole = self._whole, ""
+        return whole.split("\n") if whole else []
+
+    @property
+    def unsplit(self) -> str:
+        """All of it, until `lines` is asked for; then nothing."""
+        return self._whole
 
     def warn(self, place: Place, message: str, hint: str) -> None:
         self.warnings.append(error_at(place, message, hint).diagnostics[0]._replace(severity="warning"))

@@ -69,10 +69,11 @@ def is_source(data: Buffer) -> bool:
     return not bytes(data[:8]).startswith((MAGIC, _FATBIN, b"MZ", b"!<arch>", _ZSTD))
 
 
-def decode_source(data: bytes) -> str:
-    if data.startswith((MAGIC, _FATBIN)):
+def decode_source(data: Buffer) -> str:
+    check_size(len(data), SOURCE_LIMIT)
+    if (start := bytes(data[:20])).startswith((MAGIC, _FATBIN)):
         raise Error(
-            f"this is {'a cubin' if is_cubin(data) else 'a binary'}, not a source", "read it with `cubinery disasm`"
+            f"this is {'a cubin' if is_cubin(start) else 'a binary'}, not a source", "read it with `cubinery disasm`"
         )
     return decode_text(data)
 
