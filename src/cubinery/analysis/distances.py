@@ -118,11 +118,16 @@ class Distances:
         """Those that may start a pair which is closer than ptxas leaves it. It rules out nearly all, far sooner
         than `too_close`."""
         effects, jumps, count, usual = self.flow.effects, self.flow.jumps, len(stalls), _USUAL[self.timing]
-        reaches = {key: max(self._reaches[ports]) for key, ports in {id(it.ports): it.ports for it in effects}.items()}
+        reaches: dict[int, tuple[int, int]] = {}
         found = self.flow.places_of(lambda each: each.is_fence and self.timing.gaps(each))
         for first, own in enumerate(effects):
-            reach, distance, index = reaches[id(own.ports)], stalls[first], first
-            writes, touched, forks = own.writes, own.touched, None
+            if (known := reaches.get(id(own.ports))) is None:
+                known = reaches[id(own.ports)] = _USUAL_REACHES[self.timing][own.ports]
+            (reach, of_reads), distance = known, stalls[first]
+            if distance >= reach:
+                continue
+            index, writes, forks = first, own.writes, None
+            reads = own.reads if distance < of_reads else 0
             while True:
                 if distance < reach and index in jumps:
                     forks = [*(forks or ()), *((place, distance) for place in jumps[index])]
@@ -139,7 +144,7 @@ class Distances:
                         distance = reach
                         continue
                 other = effects[index]
-                if (other.touched & writes or other.writes & touched) and _is_unusual(own, other, distance, usual):
+                if (other.touched & writes or other.writes & reads) and _is_unusual(own, other, distance, usual):
                     found.append(first)
                     break
                 distance += stalls[index]
@@ -159,7 +164,16 @@ def _reaches_on(known: TimingRules) -> Memo[tuple[tuple[str, ...], tuple[str, ..
     )
 
 
-_REACHES = Memo(_reaches_on)
+def _usual_reaches_on(known: TimingRules) -> Memo[tuple[tuple[str, ...], tuple[str, ...]], tuple[int, int]]:
+    def reaches(ports: tuple[tuple[str, ...], tuple[str, ...]]) -> tuple[int, int]:
+        """Of anything, and of its reading."""
+        of_reads = max((known.usual_reach(WAR, port) for port in ports[1]), default=0)
+        return max([of_reads, *(known.usual_reach(RAW, port) for port in ports[0])]), of_reads
+
+    return Memo(reaches)
+
+
+_REACHES, _USUAL_REACHES = Memo(_reaches_on), Memo(_usual_reaches_on)
 _USUAL = Memo[TimingRules, Memo[Key, int]](lambda known: Memo(lambda key: known.latency(*key).usual))
 _MOST_FORKS = 8
 

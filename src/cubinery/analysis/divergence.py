@@ -12,20 +12,22 @@ BRA.DIV or BRA.CONV, or reads the mask of active lanes. Code that has done so is
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from functools import cache
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from cubinery.analysis.flow import Flow, solve
-from cubinery.analysis.uniformity import Varying, advance
+from cubinery.analysis.sides import SidesBefore, gathers
+from cubinery.analysis.uniformity import Varying, advance, may_hold_lane_bits
 from cubinery.arch.forms import union
-from cubinery.isa.effects import Effects
+from cubinery.isa.effects import FILES, Effects
 
 REJOIN = "put the branch between .converge and .endconverge, or BSSY and BSYNC"
 _WARP_WIDE = frozenset(("of_active_lanes", "of_whole_warp"))
 _REGROUPING = ("BMOV", "BSSY", "BSYNC", "WARPSYNC")
 _NAMING = ("BRA", "VOTE", "VOTEU", "WARPSYNC")
+_UNIFORM = FILES["UR"] | FILES["UP"]
 _MOST_SIDES = 16  # that are followed at once: those of the last branches, so that the work stays linear
 
 _Sides = frozenset[tuple[int, int]]  # each a branch, and where it went
@@ -118,10 +120,26 @@ class Divergence:
         self._by_lane: set[int] = set()
         self._found: dict[int, tuple[_Sides, bool]] = {}  # with whether the lanes may disagree on its guard
         self._callee = cache(self._summary)
+        self._wide = [at for at in self._marks if flow.effects[at].operation.traits & _WARP_WIDE]
+
+    def may_be_on_both_sides(self, *, by_lane: bool) -> bool:
+        """False if no split is `on_both_sides`; or, with `by_lane`, is that too. It is far quicker than `splits`."""
+        flow, wide = self._flow, set(self._wide)
+        if not wide:
+            return False
+        regrouping = sorted(at for at in self._marks if at not in wide or gathers(flow.effects[at]))
+        search, forks = SidesBefore(flow, self._sources, regrouping, self._barrier), set[int]()
+        for index in {search.stretch_of(at): at for at in wide}.values():
+            counts = Counter(branch for branch, _ in search.sides(index))
+            forks |= {
+                branch for branch, count in counts.items() if count > 1 and flow.effects[branch].reads & ~_UNIFORM
+            }
+        return search.is_spent or any(
+            not by_lane or may_hold_lane_bits(flow, self._sources, at, flow.effects[at].reads) for at in forks
+        )
 
     def splits(self) -> Iterator[Split]:
-        flow = self._flow
-        wide = [at for at in self._marks if flow.effects[at].operation.traits & _WARP_WIDE]
+        flow, wide = self._flow, self._wide
         has_forks = any(len(places) > 1 for places in flow.jumps.values())
         if not any(has_forks or flow.effects[at].guard for at in wide):
             return
@@ -137,19 +155,30 @@ class Divergence:
             elif is_guarded:
                 yield Split(index, index, False, False)
 
-    def _edges_towards(self, places: Sequence[int]) -> dict[int, list[int]]:
-        """Those of the blocks that lead to one of these. What comes after the last cannot matter."""
-        starts, sources = list(self._flow.blocks), defaultdict[int, list[int]](list)
-        edges = {start: self._after(end - 1) for start, end in self._flow.blocks.items()}
-        for start, following in edges.items():
+    @cached_property
+    def _edges(self) -> Mapping[int, Sequence[int]]:
+        flow = self._flow
+        if not flow.calls and not flow.returns:
+            return flow.successors
+        return {start: self._after(end - 1) for start, end in flow.blocks.items()}
+
+    @cached_property
+    def _sources(self) -> dict[int, list[int]]:
+        sources = defaultdict[int, list[int]](list)
+        for start, following in self._edges.items():
             for each in following:
                 sources[each].append(start)
+        return sources
+
+    def _edges_towards(self, places: Sequence[int]) -> dict[int, list[int]]:
+        """Those of the blocks that lead to one of these. What comes after the last cannot matter."""
+        starts = list(self._flow.blocks)
         kept, waiting = set[int](), [starts[bisect_left(starts, at + 1) - 1] for at in places]
         while waiting:
             if (start := waiting.pop()) not in kept:
                 kept.add(start)
-                waiting += sources[start]
-        return {start: [each for each in edges[start] if each in kept] for start in kept}
+                waiting += self._sources[start]
+        return {start: [each for each in self._edges[start] if each in kept] for start in kept}
 
     def _after(self, index: int) -> list[int]:
         flow = self._flow
@@ -180,7 +209,7 @@ class Divergence:
             if traits & _WARP_WIDE and index not in self._exempt:
                 is_guarded = "of_whole_warp" in traits and bool(abs(effects.guard) & state.varying.registers)
                 self._found[index] = state.parting.sides, is_guarded
-                if "gathers_warp" in traits and not effects.guard:  # a split is reported here, and not again
+                if gathers(effects):  # a split is reported here, and not again
                     state = state._replace(parting=_Parting())
             else:
                 state = self._regrouped(index, state)

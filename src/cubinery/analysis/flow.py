@@ -43,7 +43,8 @@ class Flow:
         """The same graph over other instructions."""
         other = copy(self)
         other.words, other.effects = words, effects
-        vars(other).pop("operations", None)
+        for name in ("operations", "codes"):
+            vars(other).pop(name, None)
         return other
 
     @cached_property
@@ -53,6 +54,11 @@ class Flow:
         for at, each in enumerate(self.effects):
             found[each.operation].append(at)
         return found
+
+    @cached_property
+    def codes(self) -> list[int]:
+        """Each word's control code and reuse flags, shifted down."""
+        return [word >> CONTROL_LOW for word in self.words]
 
     def places_of(self, test: Callable[[Operation], object]) -> list[int]:
         """In order. A function has few operations, so this is far quicker than to test each instruction."""
@@ -87,8 +93,9 @@ class Flow:
 
     def _find_jumps(self, tables: Mapping[int, Sequence[int]]) -> None:
         count = len(self.words)
-        for index in [at for at, each in enumerate(self.effects) if each.operation.flow and each.runs]:
-            effects = self.effects[index]
+        for index in self.places_of(lambda each: each.flow):
+            if not (effects := self.effects[index]).runs:
+                continue
             kind, target = effects.operation.flow, self.relative_target(index)
             places: Sequence[int] = ()
             if kind == "jump" and target is not None:
@@ -178,7 +185,7 @@ class Flow:
         return found
 
     def stalls(self) -> list[int]:
-        return [word >> CONTROL_LOW & 15 or DRAIN for word in self.words]
+        return [code & 15 or DRAIN for code in self.codes]
 
     def keeps(self, predicate: int, first: int, last: int) -> bool:
         """Whether every way to `last` leads through `first`, and leaves a predicate as it was there."""

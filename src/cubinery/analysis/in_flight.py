@@ -14,10 +14,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 from cubinery.analysis.flow import Flow, solve
-from cubinery.arch.forms import CONTROL_LOW, union
+from cubinery.arch.forms import union
 from cubinery.arch.timing import QueuePlace, Trust, timing
 from cubinery.arch.units import SPACES, Operation, checked_effects
 from cubinery.isa.control import NO_SCOREBOARD
@@ -29,6 +30,7 @@ ALL_BOARDS = 0x3F
 _LANE = int("01" * 65, 16)  # every level of board 0
 _RISING = 1 << 7  # in a proof: the instruction just before has raised the board, which the next wait will not see
 BEFORE_NEXT = 1 << VIRTUAL - 1  # one more side effect than `units.toml` has, which any instruction awaits
+_FIRST_SIDE_EFFECT = 1 << SIDE_EFFECTS
 ALL_SIDE_EFFECTS = (1 << VIRTUAL) - (1 << SIDE_EFFECTS)
 _MOST_EVENTS = 320  # of one kind. There is room for one for each register, and the work stays linear.
 
@@ -54,6 +56,15 @@ def tested_by(effects: Effects, word: int) -> int:
         return 0
     scoreboard, pending, listed = counted_wait(effects, word)
     return union(1 << each for each in listed) | (0 if scoreboard is None else 1 << scoreboard + 8 * pending)
+
+
+def hasty_in(flow: Flow) -> set[int]:
+    """The instructions whose board the next one waits for, a cycle before it rises."""
+    return {
+        at
+        for at, (code, following) in enumerate(pairwise(flow.codes))
+        if code & 15 == 1 and following >> 11 & ALL_BOARDS & (1 << (code >> 8 & 7) | 1 << (code >> 5 & 7))
+    }
 
 
 def joined(one: Pending, other: Pending) -> Pending:
@@ -84,18 +95,13 @@ class InFlight:
         self.flow, self.trusts_ptxas = flow, trusts_ptxas
         self._timing, self._trust = timing(flow.target), trust
         self._places: dict[str, tuple[QueuePlace, QueuePlace]] = {}
-        codes = [word >> CONTROL_LOW for word in flow.words]
+        codes = flow.codes
         # `nvcc -G` uses no scoreboards: a stall count of 0 holds the warp until the instruction is complete.
         self.complete = {at for at, code in enumerate(codes) if not code & 0x1F and trusts_ptxas}
         self.waits = [code >> 11 & ALL_BOARDS for code in codes]
         self.read_boards = [code >> 8 & 7 for code in codes]
         self.write_boards = [code >> 5 & 7 for code in codes]
-        # The instructions whose board the next one waits for, a cycle before it rises.
-        self.hasty = {
-            at
-            for at, (code, wait) in enumerate(zip(codes, self.waits[1:], strict=False))
-            if wait and code & 15 == 1 and wait & (1 << (code >> 8 & 7) | 1 << (code >> 5 & 7))
-        }
+        self.hasty = hasty_in(flow)
         self.counted: dict[int, int] = {}
         self.side_effects: dict[int, int] = {}
         for index in flow.places_of(lambda each: each.is_fence and (each.effect or "counted_wait" in each.traits)):
@@ -123,11 +129,21 @@ class InFlight:
         return self._places[operation.name]
 
     def run(self, listener: Listener) -> None:
+        flow, self._with_guards = self.flow, set[int]()  # the blocks that issue something under a guard
+        variable = flow.places_of(lambda each: each.unit.variable)
+        self._issuing = {
+            at
+            for at in (*variable, *self.side_effects)
+            if at not in self.complete or flow.effects[at].operation.unit.results == "warpgroup"
+        }
+        self._marked = self._issuing | self.counted.keys() | self.drains
         initial: dict[int, Pending] = {start: {} for start in self.flow.roots}
         solve(self.flow.successors, initial, partial(self._block, listener=listener), joined, along=self._along)
 
     def _along(self, start: int, following: int, pending: Pending) -> Pending:
         """The threads that go one way at a guarded branch did not run what has the guard of the other way."""
+        if start not in self._with_guards:
+            return pending
         flow, last = self.flow, self.flow.blocks[start] - 1
         branch = flow.effects[last]
         if not branch.guard or not pending or branch.operation.flow not in ("jump", "exit"):
@@ -143,32 +159,32 @@ class InFlight:
         return self._without(pending, skipped, True) if skipped else pending
 
     def _block(self, start: int, entering: Pending, listener: Listener) -> Pending:
-        effects, waits, counted, drains = self.flow.effects, self.waits, self.counted, self.drains
-        pending = self._bounded(start, dict(entering), listener)
-        written, read = _summary(pending)
+        effects, waits, marked = self.flow.effects, self.waits, self._marked
+        pending, written, read, count = _after_wait(entering, None)
+        if count > _MOST_EVENTS:
+            pending, written, read, count = _after_wait(self._bounded(start, pending, listener), None)
         for index in range(start, self.flow.blocks[start]):
             own = effects[index]
             if pending:
                 if wait := waits[index]:
-                    pending = _after_wait(pending, wait)
-                    written, read = _summary(pending)
-                is_early = written & ALL_SIDE_EFFECTS and written & _awaited_by(own)
-                if own.touched & written or own.writes & read or index in drains or is_early:
-                    pending = self._conflicts(index, pending, listener)
-                    written, read = _summary(pending)
-                if index in counted:
-                    pending = _after_wait(pending, counted[index])
-                    written, read = _summary(pending)
-            operation = own.operation
-            if (operation.unit.variable or index in self.side_effects) and (
-                index not in self.complete or operation.unit.results == "warpgroup"
-            ):
-                if pending and operation.barrier:
-                    pending = self._after_barrier(own, pending)
-                    written, read = _summary(pending)
-                pending = self._issue(index, own, self._bounded(index, pending, listener))
+                    pending, written, read, count = _after_wait(pending, wait)
+                is_early = written >= _FIRST_SIDE_EFFECT and written & _awaited_by(own)
+                if own.touched & written or own.writes & read or is_early or (index in marked and index in self.drains):
+                    pending, written, read, count = _after_wait(self._conflicts(index, pending, listener), None)
+            if index not in marked:
+                continue
+            if pending and index in self.counted:
+                pending, written, read, count = _after_wait(pending, self.counted[index])
+            if index in self._issuing:
+                if pending and own.operation.barrier:
+                    pending, written, read, count = _after_wait(self._after_barrier(own, pending), None)
+                if own.guard:
+                    self._with_guards.add(start)
+                pending = self._issue(
+                    index, own, self._bounded(index, pending, listener) if count > _MOST_EVENTS else pending
+                )
                 written |= own.writes | self.side_effects.get(index, 0)
-                read |= own.late_reads
+                read, count = read | own.late_reads, count + 3
         return {} if index in self.flow.leaves else pending
 
     def _conflicts(self, index: int, pending: Pending, listener: Listener) -> Pending:
@@ -202,7 +218,7 @@ class InFlight:
     def _report(self, index: int, kind: EventKind, events: list[int], pending: Pending, listener: Listener) -> Pending:
         if (wait := listener(index, kind, events)) is None:
             return self._without(pending, frozenset(events), kind.writes)
-        return _after_wait(pending, wait) if wait else pending
+        return _after_wait(pending, wait)[0] if wait else pending
 
     def _bounded(self, index: int, pending: Pending, listener: Listener) -> Pending:
         """Where a kind has too many events, keep for each register only the last of those that are not tracked."""
@@ -251,7 +267,7 @@ class InFlight:
         places = operands, results = self.places(own.operation)
         early_wait = self.waits[index + 1] if index in self.hasty else 0
         if early_wait:  # it ends what was pending before, and nothing that this instruction adds
-            pending = _after_wait(pending, early_wait)
+            pending = _after_wait(pending, early_wait)[0]
         if on_read and pending:
             before, pending = pending, {}
             for kind, group in before.items():
@@ -280,25 +296,21 @@ class InFlight:
         return pending
 
 
-def _after_wait(pending: Pending, tested: int) -> Pending:
+def _after_wait(pending: Pending, tested: int | None) -> tuple[Pending, int, int, int]:
+    """A copy, if there is no wait; the registers that are still being written, and read; and the count of events."""
     result: Pending = {}
+    written = read = count = 0
     for kind, group in pending.items():
-        if kind.proof & _RISING:
-            _add(result, kind._replace(proof=kind.proof ^ _RISING), *group)
-        elif kind.proof & tested:
+        writes, _, proof = kind
+        if tested is not None and proof & _RISING:
+            kind = kind._replace(proof=proof ^ _RISING)
+        elif tested and proof & tested:
             continue
-        elif kind in result:
+        if result.setdefault(kind, group) is not group:
             _add(result, kind, *group)
+        count += len(group[0])
+        if writes:
+            written |= group[1]
         else:
-            result[kind] = group
-    return result
-
-
-def _summary(pending: Pending) -> tuple[int, int]:
-    written = read = 0
-    for kind, (_, registers) in pending.items():
-        if kind.writes:
-            written |= registers
-        else:
-            read |= registers
-    return written, read
+            read |= group[1]
+    return result, written, read, count

@@ -9,10 +9,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from cubinery.analysis.flow import Flow
-from cubinery.arch.forms import REUSE_MASK, STAY
+from cubinery.arch.forms import CONTROL_LOW, REUSE_LOW, REUSE_MASK, STAY
 from cubinery.isa.effects import Effects
 
 BANKS = (int("01" * 128, 2), int("10" * 128, 2))  # the even registers, and the odd ones
+_FLAGGED, _FOLLOWED = 1 << REUSE_LOW - CONTROL_LOW, 64
 _CACHING_PIPES = ("alu", "fma", "half", "double", "tensor")
 
 
@@ -53,6 +54,22 @@ def cache_hits(flow: Flow) -> Iterator[tuple[int, int, int, int]]:
                 for entry in entries:
                     if entry[0] & effects.writes:
                         entry[2] = index
+
+
+def may_go_stale(flow: Flow) -> bool:
+    """False if each flagged operand leaves the cache before anything writes it. It is far quicker than `cache_hits`."""
+    words, effects = flow.words, flow.effects
+    for start in [at for at, code in enumerate(flow.codes) if code >= _FLAGGED]:
+        for slot in effects[start].slots:
+            index, (flag, held) = start, slot
+            while words[start] & flag and words[index] & STAY and index + 1 < len(words):
+                if effects[index].writes & held or index > start + _FOLLOWED:
+                    return True
+                other = effects[index := index + 1]
+                is_taken = slot in other.slots or any(it == flag and banks_of(used) & held for it, used in other.slots)
+                if is_taken and uses_cache(other):
+                    break
+    return False
 
 
 def bank_conflicts(flow: Flow) -> Iterator[tuple[int, int]]:

@@ -10,7 +10,7 @@ there. So this finds mistakes, and proves nothing about their absence. Do not op
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -29,6 +29,7 @@ _ACROSS_LANES = ("MATCH", "S2R", "SHFL")
 _OF_LANES = frozenset(("differs_by_lane", "agrees_across_lanes"))
 _IS_SPECIAL = Memo[Operation, bool](lambda each: each.mnemonic in _ACROSS_LANES or bool(each.traits & _OF_LANES))
 _FOLLOWED = frozenset(("MOV", "IABS", "IADD3", "IADD", "VIADD", "IMAD", "LEA", "SHF", "LOP3", "ISETP"))
+_MOST_TRACED = 500
 _BEYOND_GENERAL = FILES["R"] + 1
 
 
@@ -183,3 +184,28 @@ def advance(flow: Flow, start: int, end: int, before: Varying) -> Varying:
             bits[writes] = result
             known |= writes
     return Varying(registers, bits)
+
+
+def may_hold_lane_bits(flow: Flow, sources: Mapping[int, Sequence[int]], index: int, register: int) -> bool:
+    """False if a register cannot be among `Varying.bits` before an instruction: no lane's number leads to it."""
+    waiting, seen, effects = [(index, register)], set[tuple[int, int]](), flow.effects
+    while waiting:
+        at, wanted = waiting.pop()
+        while at not in flow.blocks and not effects[at - 1].writes & wanted:
+            at -= 1
+        if (at, wanted) in seen:
+            continue
+        seen.add((at, wanted))
+        if len(seen) > len(flow.blocks) + _MOST_TRACED:
+            return True
+        for last in [flow.blocks[each] - 1 for each in sources[at]] if at in flow.blocks else [at - 1]:
+            own, mnemonic = effects[last], effects[last].operation.mnemonic
+            if not own.writes & wanted:
+                waiting.append((last, wanted))
+            elif mnemonic == "S2R" and specials_of(own.layout)[-1] in _LANE_NUMBERS:
+                return True
+            elif mnemonic in _FOLLOWED:
+                operands = _operands(own, flow.words[last] & STATEMENT)
+                if mnemonic != "ISETP" or operands[-1][2].number is not None:
+                    waiting += [(last, 1 << bit) for bit in bits_of(own.reads & FILES["R"])]
+    return False

@@ -95,7 +95,9 @@ class TimingRules:
         self._by_second: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
         self._soonest: dict[tuple[str, str], int] = {}  # by a port that is written, and the moment of its reading
         self._longest: dict[tuple[bool, str], int] = {}  # by whether the port is read, and that port
+        self._usual: dict[tuple[bool, str], int] = {}
         for (kind, first, second), figure in self.figures.items():
+            self._usual[kind == WAR, first] = max(self._usual.get((kind == WAR, first), 0), figure.usual)
             self._longest[kind == WAR, first] = max(self._longest.get((kind == WAR, first), 0), figure.safe)
             if kind == RAW and figure.needed and (_moment(second) or _unit_of(second) in _PLAIN_UNITS):
                 read, cycles = (first, _moment(second)), figure.needed - (_LATEST_READ if not _moment(second) else 0)
@@ -151,6 +153,12 @@ class TimingRules:
             bounds = (self.upper_bound(kind, first, each) for each in ["", *seconds])
             self._reaches[kind, first] = max(self._longest.get((kind == WAR, first), 1), *bounds)
         return self._reaches[kind, first]
+
+    def usual_reach(self, kind: str, first: str) -> int:
+        """The same, of the distances that ptxas usually keeps."""
+        seen = self._usual.get((kind == WAR, first), 0)
+        moments = (cycles for (port, _), cycles in self._soonest.items() if port == first)
+        return seen if kind == WAR or not self.has_fixed_latency(first) else max(seen, _QUICKEST, *moments)
 
     def gaps(self, operation: Operation) -> dict[str, Latency]:
         """How soon an instruction of each unit may follow it. `ANY_UNIT` stands for those that are not named."""

@@ -81,9 +81,12 @@ def uninitialised(flow: Flow) -> Iterator[Violation]:
         flags[writes[index]] = flags.get(writes[index], 0) | bits
         writes[index] = 0
 
+    of_blocks = {
+        start: -1 if end - 1 in flow.leaves else union(writes[start:end]) for start, end in flow.blocks.items()
+    }
+
     def transfer(start: int, written: int) -> int:
-        end = flow.blocks[start]
-        return -1 if end - 1 in flow.leaves else written | union(writes[start:end])
+        return written | of_blocks[start]
 
     def is_harmless(index: int, register: int) -> bool:
         if register not in flags:

@@ -6,7 +6,6 @@ together, from which it concludes that the branches around one are uniform. So c
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator
 
 from cubinery.analysis.divergence import REJOIN, Divergence, Split
@@ -23,17 +22,20 @@ def _is_compiled(flow: Flow, is_kernel: bool) -> bool:
 
 
 def _has_lost_a_barrier(flow: Flow) -> bool:
-    counts = Counter(each.operation.mnemonic for each in flow.effects)
-    return counts["BSSY"] != counts["BSYNC"]
+    signs = {"BSSY": 1, "BSYNC": -1}
+    return sum(signs.get(each.mnemonic, 0) * len(places) for each, places in flow.operations.items()) != 0
 
 
 def diverged_warps(flow: Flow, is_kernel: bool) -> Iterator[Violation]:
     """One finding for each branch and kind of instruction."""
     is_compiled, firsts = _is_compiled(flow, is_kernel), dict[tuple[int, bool, str], Split]()
-    for split in Divergence(flow).splits():
+    divergence, is_trusted = Divergence(flow), is_compiled and not _has_lost_a_barrier(flow)
+    is_promised = not any("never_promised" in each.traits for each in flow.operations)
+    if is_trusted and not divergence.may_be_on_both_sides(by_lane=is_promised):
+        return
+    for split in divergence.splits():
         mnemonic = flow.effects[split.instruction].operation.mnemonic
         firsts.setdefault((split.cause, split.on_both_sides, mnemonic), split)
-    is_trusted = bool(firsts) and is_compiled and not _has_lost_a_barrier(flow)
     for index, cause, on_both_sides, is_by_lane in firsts.values():
         if on_both_sides and (is_by_lane or "never_promised" in flow.effects[index].operation.traits or not is_trusted):
             verb, severity = ("splits", "error") if is_by_lane and not is_compiled else ("may split", "warning")

@@ -6,22 +6,18 @@ from collections.abc import Iterator
 
 from cubinery.analysis.distances import Distances, Pair
 from cubinery.analysis.flow import Flow
-from cubinery.analysis.reuse import cache_hits
+from cubinery.analysis.reuse import cache_hits, may_go_stale
 from cubinery.arch.forms import CONTROL_LOW, CONTROL_MASK, REUSE_MASK
 from cubinery.arch.timing import GAP, OVERWRITES, RAW, SCOREBOARD_DELAY, UNOBSERVED, WAR, Latency
 from cubinery.checks.faults import Violation, spelled
 from cubinery.isa import values
 from cubinery.isa.control import NO_SCOREBOARD, Control
-from cubinery.isa.effects import FIRST
+from cubinery.isa.effects import FIRST, Effects
 from cubinery.isa.memo import Memo
 from cubinery.isa.reuse_flags import reuse_fault
 
 _CODES = Memo(Control.of)
-_IS_ODD = Memo[int, bool](
-    lambda top: (
-        not ((code := Control.of(word := top << CONTROL_LOW)).in_range and code.is_legal) or bool(word & REUSE_MASK)
-    )
-)
+_IS_PLAIN = Memo[int, bool](lambda top: (code := Control.of(top << CONTROL_LOW)).in_range and code.is_legal)
 _WORTH_A_NOTE = 4  # cycles
 _LOOK_BACK = 32
 
@@ -106,11 +102,16 @@ def needless_stalls(flow: Flow) -> Iterator[Violation]:
 
 
 def illegal_codes(flow: Flow) -> Iterator[Violation]:
-    tops = [word >> CONTROL_LOW for word in flow.words]
-    odd = {top for top in set(tops) if _IS_ODD[top]}
-    for index in sorted(
-        {*flow.places_of(lambda each: each.forbidden), *(at for at, top in enumerate(tops) if top in odd)}
-    ):
+    def is_doubtful(code: int, effects: Effects) -> bool:
+        word = code << CONTROL_LOW
+        return not _IS_PLAIN[code] or bool(effects.layout and reuse_fault(word, effects.layout, effects.operation))
+
+    codes, effects_at = flow.codes, flow.effects
+    odd = {code for code in set(codes) if not _IS_PLAIN[code] or code << CONTROL_LOW & REUSE_MASK}
+    kinds = {(code, id(each.layout)): each for code, each in zip(codes, effects_at, strict=True) if code in odd}
+    odd = {code for (code, _), each in kinds.items() if is_doubtful(code, each)}
+    doubtful = [at for at, code in enumerate(codes) if code in odd] if odd else []
+    for index in sorted({*flow.places_of(lambda each: each.forbidden), *doubtful}):
         word = flow.words[index]
         code, effects = _CODES[word & CONTROL_MASK], flow.effects[index]
         if not code.in_range:
@@ -130,7 +131,7 @@ def illegal_codes(flow: Flow) -> Iterator[Violation]:
 
 
 def stale_reuse(flow: Flow) -> Iterator[Violation]:
-    for index, registers, setter, writer in cache_hits(flow):
+    for index, registers, setter, writer in cache_hits(flow) if may_go_stale(flow) else ():
         if writer >= 0:
             message = (
                 f"{{consumer}} would take the old {spelled(registers)} from the reuse cache, where {{producer}} left it"

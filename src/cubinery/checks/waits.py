@@ -12,7 +12,7 @@ from cubinery.arch.units import checked_effects
 from cubinery.checks.faults import Violation, spelled
 from cubinery.isa.control import NO_SCOREBOARD
 
-_LONG_WAY = 64  # instructions
+_LONG_WAY, _WORTH_NATIVE_CODE = 64, 20_000  # instructions
 _SEARCHED = 200_000  # steps, in all the searches of one function for ways past a wait
 
 
@@ -107,7 +107,19 @@ class _Waits:
         return is_protected
 
 
+class _Workload:
+    """Native code takes longer to load than a short function takes to check."""
+
+    instructions = 0
+
+
 def missing_waits(flow: Flow) -> Iterator[Violation]:
+    _Workload.instructions += len(flow.words)
+    if _Workload.instructions > _WORTH_NATIVE_CODE:
+        from cubinery.analysis.all_awaited import is_all_awaited
+
+        if is_all_awaited(flow, Trust.UNDOUBTED):
+            return iter(())
     waits = _Waits(flow, Trust.UNDOUBTED)
     certain = _Waits(flow, Trust.CLAIMED).unprotected if waits.unprotected else {}
     found: dict[tuple[str, int, int | None], Violation] = {}

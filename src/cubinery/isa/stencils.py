@@ -36,7 +36,7 @@ from cubinery.isa.stencil_loops import (
 )
 from cubinery.native.standalone import Room, record_of, standalone
 
-_BATCH_TEXT = 40 * BATCH
+_BATCH_TEXT, _MOST_KNOWN = 40 * BATCH, SLOTS // 2
 _FILES, _NUMBERS, _WIDEST = FIELD_KINDS[:2], FIELD_KINDS[2:], 8
 _SAMPLES = (16, 24, 32, 40, 48)  # which stand in for registers, and suit any width
 _LEFT, _PLAIN, _NOTED, _BRANCH = (bytes([each]) for each in (Kind.LEFT, Kind.PLAIN, Kind.NOTED, Kind.BRANCH))
@@ -123,7 +123,7 @@ class _Templates:
 
     def make_room(self) -> None:
         """For a batch."""
-        if self.table.count > SLOTS // 2:
+        if self.table.count > _MOST_KNOWN:
             self._keys.bytes[:] = bytes(len(self._keys.bytes))
             self.table.end, self.table.count, self._known = 1, 0, 0
 

@@ -31,12 +31,21 @@ class Room:
         self._as_parameter_ = address_of(self.bytes)  # the name is ctypes'
 
 
-def record_of(kind: type[NativeRecord], **fields: Room | int) -> Any:
-    """Of a record that has only ints and arrays. The caller keeps those alive."""
-    names = list(kind.__annotations__)
-    structure = type(kind.__name__, (ctypes.Structure,), {"_fields_": [(name, ctypes.c_int64) for name in names]})
-    record = structure(**{name: getattr(each, "_as_parameter_", each) for name, each in fields.items()})
-    record._as_parameter_ = ctypes.addressof(record)
+@cache
+def _structure(*names: str) -> Any:
+    return type("Record", (ctypes.Structure,), {"_fields_": [(name, ctypes.c_int64) for name in names]})
+
+
+def record_of(kind: type[NativeRecord], **fields: Any) -> Any:
+    """Of a record that has only ints and arrays. An array is a `Room`, `bytes`, or a writable buffer."""
+
+    def number(field: Any) -> int:
+        if isinstance(field, bytes):
+            return ctypes.cast(field, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
+        return field if isinstance(field, int) else address_of(field.bytes if isinstance(field, Room) else field)
+
+    record = _structure(*kind.__annotations__)(**{name: number(each) for name, each in fields.items()})
+    record._as_parameter_, record.kept = ctypes.addressof(record), fields
     return record
 
 

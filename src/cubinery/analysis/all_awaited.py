@@ -1,0 +1,88 @@
+"""A quick bound on `in_flight`, for long code: it clears most compiled functions, and doubts the rest."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Iterable
+from operator import attrgetter
+from typing import Any
+
+from cubinery.analysis import event_walks
+from cubinery.analysis.event_walks import CELLS, GIVEN_UP, MOST_MET, Walks
+from cubinery.analysis.flow import Flow
+from cubinery.analysis.in_flight import BEFORE_NEXT, hasty_in, tested_by
+from cubinery.arch.forms import union
+from cubinery.arch.timing import Trust, timing
+from cubinery.arch.units import SPACES, Operation, checked_effects
+from cubinery.isa.effects import FILES, SIDE_EFFECTS
+from cubinery.isa.memo import Memo
+from cubinery.native.standalone import record_of, standalone
+
+_AS_CELLS = Memo[int, bytes](lambda registers: registers.to_bytes(8 * CELLS, "little"))
+_LAST_CELL = 64 * (CELLS - 1)
+_ANY_ACCESS, _NOT_GLOBAL = 1, 2
+
+
+def _kind(flow: Flow, operation: Operation, trust: Trust, queues: dict[str, int]) -> Iterable[int]:
+    """The fields of an `event_walks.Kind`."""
+    places = [timing(flow.target).place(operation, writes, trust) for writes in (False, True)]
+    yield from (queues.setdefault(each.name, 1 << len(queues)) for each in places)
+    yield from (union(queues.setdefault(name, 1 << len(queues)) for name in each.behind) for each in places)
+    yield operation.unit.variable
+    yield (operation.effect & sum(checked_effects()) if operation.is_fence else 0) << SIDE_EFFECTS - _LAST_CELL
+    yield (operation.awaits << SIDE_EFFECTS | BEFORE_NEXT) >> _LAST_CELL
+    yield {"": 0, "arrives": 0, "waits": _NOT_GLOBAL}.get(operation.barrier, _ANY_ACCESS)
+    is_global = (operation.loads | operation.stores) & SPACES["global"]
+    yield (_ANY_ACCESS if is_global else _ANY_ACCESS | _NOT_GLOBAL) if operation.unit.operands == "memory" else 0
+
+
+def _is_unusual(flow: Flow) -> bool:
+    """Whether it has something that the walks do not know."""
+    effects = flow.effects
+    return (
+        any(each.unit.results == "warpgroup" for each in flow.operations)
+        or any(effects[at].writes & FILES["P"] for at in flow.places_of(lambda each: "early_predicate" in each.traits))
+        or any(not effects[at].runs for at in flow.places_of(lambda each: each.effect and not each.unit.variable))
+        or bool(hasty_in(flow))
+    )
+
+
+def _columns(flow: Flow, trust: Trust) -> dict[str, Any]:
+    count, effects, queues = len(flow.words), flow.effects, dict[str, int]()
+    kinds, kind_of, tested = array("q"), array("i", bytes(4 * count)), array("Q", bytes(8 * count))
+    for operation, places in flow.operations.items():
+        number = len(kinds) // (size := len(event_walks.Kind.__annotations__))
+        kinds.extend(_kind(flow, operation, trust, queues))
+        kinds.extend([*kinds[-size:-2], 0, kinds[-1]])  # under a guard, a barrier drains nothing
+        for at in places:
+            kind_of[at] = number
+        for at in places if operation.barrier or "counted_wait" in operation.traits else ():
+            kind_of[at] += bool(effects[at].guard)
+            tested[at] = tested_by(effects[at], flow.words[at]) % (1 << 64) if operation.is_fence else 0
+    jumps, targets = array("i", bytes(4 * count)), array("i", [-1])
+    for index, following in flow.jumps.items():
+        jumps[index] = len(targets)
+        targets.extend((-1,) if index in flow.leaves else (*following, -1))
+    sets = {
+        name: b"".join(map(_AS_CELLS.__getitem__, map(attrgetter(name), effects)))
+        for name in ("reads", "writes", "late_reads")
+    }
+    columns = {"kinds": kinds, "kind_of": kind_of, "tested": tested, "jumps": jumps, "targets": targets}
+    rooms = {name: bytearray(16 * count + 16) for name in ("seen_by", "seen_with", "stack")}
+    return sets | columns | rooms | {"codes": array("i", flow.codes)}
+
+
+def is_all_awaited(flow: Flow, trust: Trust) -> bool:
+    """If so, `InFlight.run` would tell its listener nothing."""
+    if _is_unusual(flow):
+        return False
+    columns, met, effects = _columns(flow, trust), array("i", bytes(8 * MOST_MET)), flow.effects
+    if (
+        found := standalone(event_walks.walk_all)(record_of(Walks, count=len(effects), met=met, **columns))
+    ) == GIVEN_UP:
+        return False
+    pairs = ((met[2 * at] // 2, met[2 * at + 1]) for at in range(found))
+    return all(
+        (guard := effects[index].guard) and guard == -effects[event].guard and flow.keeps(abs(guard), event, index)
+        for event, index in pairs
+    )
