@@ -39,7 +39,7 @@ def test_a_stencil_gives_what_the_decoder_and_the_encoder_give_or_nothing(arch):
     lines, _ = stencils.StencilPrinter(machine, "c[0x0]").lines(code_of(words))
     texts = [codec(machine).decoder.statement(word) for word in words]
     for at, (line, word, text) in enumerate(zip(lines, words, texts, strict=True)):
-        assert line in ("", f"    {Control.of(word)} /*{16 * at:04x}*/ {text} ;")
+        assert line.decode() in ("", f"    {Control.of(word)} /*{16 * at:04x}*/ {text} ;")
     assert sum(map(bool, lines)) > len(lines) // 3
 
     texts = [each for text in filter(None, texts) for each in (text, re.sub(r"R\d+", "R9", text, count=1))]
@@ -108,5 +108,5 @@ def test_where_code_cannot_be_mapped_it_is_linked(monkeypatch):
     monkeypatch.setattr(stencils, "standalone", standalone.standalone.__wrapped__)
     word = cubinery.instruction_set("sm_80").encode(f"{PLAIN} MOV R7, 0x1234")
     assert stencils.StencilPrinter(target("sm_80"), "?").lines(code_of([word]))[0] == [
-        f"    {PLAIN} /*0000*/ MOV R7, 0x1234 ;"
+        f"    {PLAIN} /*0000*/ MOV R7, 0x1234 ;".encode()
     ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from cubinery.arch.forms import CONTROL_LOW
@@ -15,6 +15,14 @@ _EXAMPLE = "write one such as [B------:R-:W-:-:S01]"
 _BRACKETED = re.compile(r"\[B([^:]*):R([^:]*):W([^:]*):([^:]*):S([^:]*)\]")
 # A control code at the start of a line: in brackets, or turingas's five fields.
 PATTERN = r"\[[^\]]*\]|[-\w]+(?::[-\w]+){4}"
+
+
+_BOARD_TEXTS = "0123456-"
+
+
+@cache
+def _waits_text(mask: int) -> str:
+    return "".join(str(index) if mask >> index & 1 else "-" for index in range(SCOREBOARDS))
 
 
 class Control(NamedTuple):
@@ -45,8 +53,7 @@ class Control(NamedTuple):
         return self.yields or 1 <= self.stall <= 11
 
     def __str__(self) -> str:
-        waits = "".join(str(index) if self.wait_mask >> index & 1 else "-" for index in range(SCOREBOARDS))
-        read, write = ("-" if board == NO_SCOREBOARD else board for board in (self.read, self.write))
+        waits, read, write = _waits_text(self.wait_mask), _BOARD_TEXTS[self.read], _BOARD_TEXTS[self.write]
         return f"[B{waits}:R{read}:W{write}:{'Y' if self.yields else '-'}:S{self.stall:02}]"
 
 

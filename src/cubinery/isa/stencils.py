@@ -12,7 +12,8 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from functools import cache
-from operator import itemgetter
+from itertools import accumulate
+from operator import itemgetter, or_
 from typing import NamedTuple
 
 from cubinery.arch.forms import CONTROL_MASK, ONES, WORD, Field, Form, code_of, flag_low, opcode_of, union
@@ -49,12 +50,19 @@ def _uniform_bits(machine: Target) -> int:
     return machine.registers["UR"].bit_length() if machine.registers["UR"] < 64 else 8
 
 
+_FREE: dict[int, dict[int, Field]] = {}  # by the identity of a form, which its target keeps
+
+
 def _free_fields(form: Form, machine: Target) -> dict[int, Field]:
     """Those that make no difference to the rest of the text: a target; a register in a byte, unless it is RZ; and a
     number in whole bytes, unless it raises a flag."""
+    if id(form) in _FREE:
+        return _FREE[id(form)]
     found, taken, bits = {}, form.table_mask, {"R": 8, "UR": 0 if implies_descriptor(form) else _uniform_bits(machine)}
-    for at, field in enumerate(form.fields):
-        taken |= field.mask & union(each.mask for each in form.fields[:at])
+    for field, before in zip(
+        form.fields, accumulate((each.mask for each in form.fields), or_, initial=0), strict=False
+    ):
+        taken |= field.mask & before
     for at, field in enumerate(form.fields):
         flags, (low, width) = taken >> flag_low(at) & 15, field.runs[0]
         if field.kind == "relative":
@@ -66,7 +74,7 @@ def _free_fields(form: Form, machine: Target) -> dict[int, Field]:
         is_plain = field.kind == "relative" or field == Field(field.kind, ((low & ~7, width),))
         if is_free and is_plain and not taken & field.mask:
             found[at] = field
-    return found
+    return _FREE.setdefault(id(form), found)
 
 
 class _Hole(NamedTuple):
@@ -179,9 +187,9 @@ class StencilPrinter:
         text = self._decoder.with_texts(word, texts) if len(texts) == len(taken) else ""
         return (_NOTED if self._noted in text else _PLAIN) + f"*/ {text} ;".encode("latin-1") if text else _LEFT
 
-    def lines(self, code: bytes) -> tuple[list[str], list[int]]:
+    def lines(self, code: bytes) -> tuple[list[bytes], list[int]]:
         """As they are printed, but with TARGET; and the indexes of those that are noted, or are left and so empty."""
-        templates, lines, special = self._templates, list[str](), list[int]()
+        templates, lines, special = self._templates, list[bytes](), list[int]()
         for first in range(0, len(code) // 16, BATCH):
             templates.make_room()
             part, done = code[16 * first : 16 * (first + BATCH)], 0
@@ -189,7 +197,7 @@ class StencilPrinter:
                 self._learn_opcode(opcode_of(int.from_bytes(part[16 * done : 16 * done + 16], "little")))
             templates.learn()
             length = self._write(templates.table, part, 16 * first, count, self._text)
-            lines += str(self._text.items[:length], "ascii").split("\n")
+            lines += self._text.bytes[:length].split(b"\n")
             special += [first + each.start() for each in _SPECIAL.finditer(templates.kinds.bytes, 0, count)]
         return lines, special
 

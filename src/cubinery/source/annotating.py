@@ -29,14 +29,18 @@ def comment(text: str) -> str:
     return text if text.isascii() and text.isprintable() else ascii(text)[1:-1]
 
 
+def _encoded(texts: dict[int, str]) -> dict[int, bytes]:
+    return {index: text.encode() for index, text in texts.items()}
+
+
 class Annotations(NamedTuple):
     """The keys are indexes of instructions."""
 
     heading: str
-    operands: dict[int, str]  # the label that stands for its address
-    notes: dict[int, str]  # for the end of its line
-    before: dict[int, str]  # whole lines
-    after: dict[int, str]
+    operands: dict[int, bytes]  # the label that stands for its address
+    notes: dict[int, bytes]  # for the end of its line
+    before: dict[int, bytes]  # whole lines
+    after: dict[int, bytes]
     labels: Labels
 
 
@@ -48,11 +52,11 @@ class Annotator:
         for reference in references(elf):
             self._references[reference.patched].append(reference)
 
-    def operands(self, function: ElfFunction) -> tuple[dict[int, str], Addresses]:
+    def operands(self, function: ElfFunction) -> tuple[dict[int, bytes], Addresses]:
         from cubinery.analysis.addresses import Addresses
 
         addresses = Addresses(function, self._target, self._references[function.code])
-        return {index: label for index, (label, _) in addresses.operands.items()}, addresses
+        return {index: label.encode() for index, (label, _) in addresses.operands.items()}, addresses
 
     def of(self, function: ElfFunction) -> Annotations:
         if function.registers > 255 or function.barriers > 16:
@@ -65,7 +69,7 @@ class Annotator:
             *(f"    .pinned {quote(pin)}" for pin in addresses.pins),
         ]
         relocations = (each.relocation for each in self._references[function.code])
-        notes = {it.offset // 16: f"{relocation_name(it.type)} {comment(it.symbol.name)}" for it in relocations}
+        notes = {it.offset // 16: f" // {relocation_name(it.type)} {comment(it.symbol.name)}" for it in relocations}
         before, after = self._labels(function, addresses), dict[int, str]()
         for first, last, depth in loop_remarks(addresses):
             before[first] = (
@@ -74,7 +78,7 @@ class Annotator:
             after[last] = f"\n// end of the loop at {16 * first:#x}{after.get(last, '')}"
         labels = Labels(addresses.size, addresses.calls)
         labels.tables = addresses.tables
-        return Annotations("\n".join(heading), operands, notes, before, after, labels)
+        return Annotations("\n".join(heading), operands, _encoded(notes), _encoded(before), _encoded(after), labels)
 
     def _labels(self, function: ElfFunction, addresses: Addresses) -> dict[int, str]:
         """With the source lines."""

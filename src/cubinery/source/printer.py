@@ -30,9 +30,9 @@ from cubinery.source.spelling import checksum
 if TYPE_CHECKING:
     from cubinery.isa.stencils import StencilPrinter
 
-_BANK_ZERO_TEXT = "c[0x0]"
-_BANK_ZERO = re.compile(r" ?\[(0x[0-9a-f]+)\]")  # what follows that
-_LAST_NUMBER = re.compile(r"(?: -?0x[0-9a-f]+)?(?= \{| ;)")
+_TARGET, _RAW, _BANK_ZERO_TEXT = TARGET.encode(), RAW.encode(), b"c[0x0]"
+_BANK_ZERO = re.compile(rb" ?\[(0x[0-9a-f]+)\]")  # what follows that
+_LAST_NUMBER = re.compile(rb"(?: -?0x[0-9a-f]+)?(?= \{| ;)")
 _AHEAD = 4  # functions that are decoded while the other processes start
 _CODE_WIDTH = 84  # where a comment on an instruction starts, if there is room
 
@@ -43,16 +43,16 @@ def _control_text(bits: int) -> str:
     return f"    {control} " if control.in_range else ""
 
 
-def _put_labels(lines: list[str], operands: dict[int, str]) -> None:
+def _put_labels(lines: list[bytes], operands: dict[int, bytes]) -> None:
     for index, label in operands.items():
-        if TARGET in (line := lines[index]):
-            lines[index] = line.replace(TARGET, label)
-        elif RAW not in line:
-            lines[index] = _LAST_NUMBER.sub(f" {label}", line, 1)
+        line = lines[index]
+        lines[index] = line.replace(_TARGET, label)
+        if len(lines[index]) == len(line) and _RAW not in line:
+            lines[index] = _LAST_NUMBER.sub(b" " + label, line, 1)
 
 
 class _Decoded(NamedTuple):
-    lines: list[str]  # one for each instruction
+    lines: list[bytes]  # one for each instruction
     readers: list[int]  # those that may read a parameter
     raw: list[int]
 
@@ -65,7 +65,7 @@ class Printer:
             Memo[int, str](lambda word: decoder.statement(word) or ""),
             Memo(_control_text),
         )
-        self._constants = Memo[str, int](lambda text: int(match[1], 16) if (match := _BANK_ZERO.match(text)) else -1)
+        self._constants = Memo[bytes, int](lambda text: int(match[1], 16) if (match := _BANK_ZERO.match(text)) else -1)
         self._parameters = Memo(_parameter_names)
 
     @cached_property
@@ -74,7 +74,7 @@ class Printer:
             return None
         from cubinery.isa.stencils import StencilPrinter
 
-        return StencilPrinter(self._target, _BANK_ZERO_TEXT)
+        return StencilPrinter(self._target, _BANK_ZERO_TEXT.decode())
 
     def chunks(
         self, original: bytes, warn: Callable[[Diagnostic], None], progress: Callable[[float], None], processes: int
@@ -94,7 +94,7 @@ class Printer:
         yield f".cubinery {FORMAT_VERSION}\n.target {target_name(self.elf)}\n".encode()
         for function, done, code in zip(functions, accumulate(sizes), chain(ahead, decoded), strict=True):
             labels[function] = (annotations := next(results)).labels
-            yield self._text(function, code, annotations, warn).encode()
+            yield self._text(function, code, annotations, warn)
             progress(done / total)
         (printed,) = results
         yield from rest.chunks(labels, whole, printed)
@@ -107,24 +107,24 @@ class Printer:
     def _decoded(self, function: ElfFunction) -> _Decoded:
         code, raw = function.code.data, []
         count = len(code) // 16
-        lines, special = self._stencils.lines(code) if self._stencils else ([""] * count, list(range(count)))
+        lines, special = self._stencils.lines(code) if self._stencils else ([b""] * count, list(range(count)))
         for index in [index for index in special if not lines[index]]:
             word = int.from_bytes(code[16 * index : 16 * index + 16], "little")
             control, statement = self._controls[word & CONTROL_MASK], self._statements[word & ~CONTROL_MASK]
             if not control or not statement:
                 control, statement = "    ", raw_statement(word)
                 raw.append(index)
-            lines[index] = f"{control}/*{16 * index:04x}*/ {statement} ;"
+            lines[index] = f"{control}/*{16 * index:04x}*/ {statement} ;".encode()
         return _Decoded(lines, special, raw)
 
     def decode(self, function: ElfFunction) -> list[tuple[str, str]]:
         """The control code of each instruction, and its statement with labels in place of addresses."""
         _put_labels(lines := self._decoded(function).lines, self._annotator.operands(function)[0])
-        return [(line.partition("/*")[0].strip(), line.partition("*/ ")[2].removesuffix(" ;")) for line in lines]
+        return [(it.partition("/*")[0].strip(), it.partition("*/ ")[2][:-2]) for it in map(bytes.decode, lines)]
 
     def _text(
         self, function: ElfFunction, code: _Decoded, annotations: Annotations, warn: Callable[[Diagnostic], None]
-    ) -> str:
+    ) -> bytes:
         (lines, readers, raw), (heading, operands, notes, before, after, _) = code, annotations
         _put_labels(lines, operands)
         if raw:
@@ -138,22 +138,22 @@ class Printer:
         } | notes
         for index, note in notes.items():
             if index < len(lines):
-                lines[index] = f"{lines[index].ljust(_CODE_WIDTH)} // {note}"
+                lines[index] = lines[index].ljust(_CODE_WIDTH) + note
         for index, text in before.items():
             lines[index] = text + lines[index]
         for index, text in after.items():
             lines[index] += text
-        return "\n".join(["", heading, "", *lines, ".end\n"])
+        return b"\n".join([b"", heading.encode(), b"", *lines, b".end\n"])
 
 
-def _parameter_names(key: tuple[Any, ...]) -> Memo[int, str]:
-    """By address, given where the parameters start and their records."""
+def _parameter_names(key: tuple[Any, ...]) -> Memo[int, bytes]:
+    """The note for each address, given where the parameters start and their records."""
     base, *parameters = key
 
-    def name(address: int) -> str:
+    def name(address: int) -> bytes:
         for position, (offset, size, _) in enumerate(parameters):
             if 0 <= (inside := address - base - offset) < size:
-                return f"param{position}" + (f"+{inside:#x}" if inside else "")
-        return ""
+                return b" // param%d" % position + (b"+%#x" % inside if inside else b"")
+        return b""
 
     return Memo(name)
