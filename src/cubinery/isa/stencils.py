@@ -1,6 +1,7 @@
 """Long code to text and back, with no Python for each instruction.
 
-A *stencil* is an instruction with its registers and its branch target taken out. A cubin of 300,000 instructions has
+A *stencil* is an instruction with its registers and its branch target taken out, and for printing its widest
+number. A cubin of 300,000 instructions has
 some thousands.
 So only those are decoded or encoded, and `stencil_loops` puts the registers back. What a stencil cannot do is left to
 the decoder and the encoder: odd forms, and all mistakes.

@@ -23,7 +23,7 @@ from cubinery.optimize.results import Optimization, OptimizedLoop
 from cubinery.profile import Profile
 from cubinery.profile.profiling import USUAL_TRIPS, profile_of
 from cubinery.profile.request import Request
-from cubinery.profile.subject import Subject, subjects
+from cubinery.profile.subject import Subject, subject_of, subjects
 from cubinery.runtime.devices import Device
 from cubinery.runtime.geometry import Sides, whole
 from cubinery.search.judging import JudgedSite
@@ -253,11 +253,9 @@ def optimize(
 
     With a `grid` and `arguments` it is emulated too, and a GPU, if there is one, chooses among the best by their times.
     """
-    if not isinstance(cubin, Cubin | bytes | bytearray | memoryview | str | os.PathLike):
-        raise Error(f"cannot optimise a {type(cubin).__name__}", "give a Cubin, its bytes or its path")
+    subject = subject_of(cubin, kernel, chip, "optimise")
     if not callable(progress or print):
         raise Error("progress cannot be called", "give a function of a fraction")
-    [subject] = subjects(cubin if isinstance(cubin, Cubin) else Cubin(cubin), [kernel], chip)
     request = Request(grid, block, arguments, shared_bytes, variables, None, cluster, cooperative)
     reporter = Reporter(progress=progress) if progress else Reporter()
     return optimization_of(subject, request, Stopwatch(device, executor), seconds, seed, reporter)

@@ -23,7 +23,7 @@ from cubinery.profile.reports import Profile
 from cubinery.profile.request import Request
 from cubinery.profile.results import Line, Loop, Role
 from cubinery.profile.sources import totals_of
-from cubinery.profile.subject import Background, Subject, subjects
+from cubinery.profile.subject import Background, Subject, subject_of
 from cubinery.runtime.geometry import Sides, dimensions, whole
 from cubinery.toolchain.cubin import Cubin
 
@@ -56,9 +56,7 @@ def profile(
     without `sampled`, all are.
     `memory` is where global memory is found: `l1`, `l2` or `dram`. The default is `l2`, but a launch starts in `dram`.
     """
-    if not isinstance(cubin, Cubin | bytes | bytearray | memoryview | str | os.PathLike):
-        raise Error(f"cannot profile a {type(cubin).__name__}", "give a Cubin, its bytes or its path")
-    [subject] = subjects(cubin if isinstance(cubin, Cubin) else Cubin(cubin), [kernel], chip)
+    subject = subject_of(cubin, kernel, chip, "profile")
     return profile_of(
         subject, Request(grid, block, arguments, shared_bytes, variables, memory, cluster, cooperative, sampled)
     )

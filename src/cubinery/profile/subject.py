@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -90,3 +91,10 @@ def subjects(cubin: Cubin, names: Sequence[str | None], chip: str | Chip | None)
         function = functions[kernel.name]
         declares_block = any(each.id in (Id.MAX_THREADS, Id.REQNTID) for each in function.attributes)
         yield Subject(cubin, kernel, found, flow_of(function, machine), declares_block)
+
+
+def subject_of(cubin: object, name: str | None, chip: str | Chip | None, verb: str) -> Subject:
+    """From a user's arguments."""
+    if not isinstance(cubin, Cubin | bytes | bytearray | memoryview | str | os.PathLike):
+        raise Error(f"cannot {verb} a {type(cubin).__name__}", "give a Cubin, its bytes or its path")
+    return next(subjects(cubin if isinstance(cubin, Cubin) else Cubin(cubin), [name], chip))  # type: ignore[arg-type]
