@@ -78,7 +78,12 @@ def main() -> None:
     a[:], b[:] = np.random.default_rng(1).integers(-8, 9, (2, SIZE, SIZE))
     for kernel, blocks, reference in (("sgemm", (SIZE // 128) ** 2, np.matmul), ("add", SIZE**2 // 256, np.add)):
         native = seconds(partial(reference, a, b))
-        for name, checks in (("default", Checks()), ("no", Checks(False)), ("all", Checks(True, True, True))):
+        for name, checks in (
+            ("default", Checks()),
+            ("no", Checks(False)),
+            ("race", Checks(True, True)),
+            ("all", Checks(True, True, True)),
+        ):
             count, time_taken = launch(kernel, blocks, checks), seconds(partial(launch, kernel, blocks, checks), 3)
             assert np.array_equal(c, reference(a, b))
             speed = f"{count / time_taken / 1e6:.0f} M warp-instructions/s on {cores()} cores"

@@ -24,7 +24,7 @@ _ANY_ACCESS, _NOT_GLOBAL = 1, 2
 
 
 def _kind(flow: Flow, operation: Operation, trust: Trust, queues: dict[str, int]) -> Iterable[int]:
-    """The fields of an `event_walks.Kind`."""
+    """The fields of an `event_walks.WalkedOperation`."""
     places = [timing(flow.target).place(operation, writes, trust) for writes in (False, True)]
     yield from (queues.setdefault(each.name, 1 << len(queues)) for each in places)
     yield from (union(queues.setdefault(name, 1 << len(queues)) for name in each.behind) for each in places)
@@ -51,7 +51,7 @@ def _columns(flow: Flow, trust: Trust) -> dict[str, Any]:
     count, effects, queues = len(flow.words), flow.effects, dict[str, int]()
     kinds, kind_of, tested = array("q"), array("i", bytes(4 * count)), array("Q", bytes(8 * count))
     for operation, places in flow.operations.items():
-        number = len(kinds) // (size := len(event_walks.Kind.__annotations__))
+        number = len(kinds) // (size := len(event_walks.WalkedOperation.__annotations__))
         kinds.extend(_kind(flow, operation, trust, queues))
         kinds.extend([*kinds[-size:-2], 0, kinds[-1]])  # under a guard, a barrier drains nothing
         for at in places:

@@ -10,8 +10,8 @@ _LANE, _LEVELS = 0x0101010101010101, 0x3F3F3F3F3F3F3F3F
 _STEPS_EACH = 400
 
 
-class Kind(NativeRecord):
-    """Of an operation. A queue is a bit. The first of each pair is for operands, and the second for results."""
+class WalkedOperation(NativeRecord):
+    """A queue is a bit, as in `timing.QueuePlace`."""
 
     operands_queue: int
     results_queue: int
@@ -26,7 +26,7 @@ class Kind(NativeRecord):
 
 class Walks(NativeRecord):
     count: int
-    kinds: Array[Kind]
+    kinds: Array[WalkedOperation]
     kind_of: Array[Int32]  # the rest is by instruction
     codes: Array[Int32]
     tested: Array[int]  # the bits of a proof that its DEPBAR tests

@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from cubinery.cli.console import check_distinct, path_of, read_binary, read_input, reporting, write_output
+from cubinery.cli.console import check_distinct, path_of, read_binary, reporting, write_output
 from cubinery.source.sharing import processes_for
 from cubinery.toolchain.assembler import Options, build, read_text
 from cubinery.toolchain.inputs import SOURCE_LIMIT, decode_source
@@ -29,7 +29,7 @@ def command(
     check_distinct(output, file)
     options = Options(arch, keep_mercury, reschedule, allow_python)
     with reporting(file, "assembling") as reporter:
-        data = read_input(file, SOURCE_LIMIT) if file == "-" else read_binary(file)
+        data = read_binary(file, SOURCE_LIMIT)
         text = read_text(decode_source(data), path_of(file), options)
         processes, data = processes_for(len(data), _BYTES_PER_PROCESS), b""
         built = build(text, options, reporter, processes)

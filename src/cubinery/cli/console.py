@@ -90,8 +90,8 @@ def read_input(path: str, limit: int) -> bytes:
         return read_stream(sys.stdin.buffer, limit)
 
 
-def read_binary(path: str) -> Buffer:
-    return read_input(path, STREAM_LIMIT) if path == "-" else map_file(path)
+def read_binary(path: str, limit: int | None = None) -> Buffer:
+    return read_input(path, limit or STREAM_LIMIT) if path == "-" else map_file(path, limit)
 
 
 def choice_options(command: _Command) -> _Command:

@@ -1,7 +1,7 @@
 """What `stencils` does for each instruction. This is translated code.
 
 A first loop finds each one's control code and stencil in a table. Python then gives a template to those that are new,
-and a second loop fills the templates in. A template starts with its `Kind`. A byte from HOLE up stands for a
+and a second loop fills the templates in. A template starts with its `LineKind`. A byte from HOLE up stands for a
 value: its low four bits are the value's place in the word, and the next three are one less than a register's width or
 a number's bytes. The byte after it is the index of its kind in FIELD_KINDS.
 """
@@ -20,13 +20,13 @@ _NEWLINE, _SPACE, _STAR, _MINUS, _DOT, _SLASH, _COLON, _SEMICOLON, _BRACKET, _UN
 _ZERO, _A, _X, _I, _L, _R, _U = b"0axILRU"
 
 
-class Kind:
+class LineKind:
     """Of a template, and of a line. They are letters, so that Python can search a row of them."""
 
     PLAIN, NOTED, BRANCH, LABEL, BLANK, LEFT = b"pnbl x"
 
 
-class Table(NativeRecord):
+class StencilTable(NativeRecord):
     heap: Array[Byte]  # templates; and keys, each after a cell with its length
     cells: Array[int]  # the same memory, 8 bytes at a time
     end: int  # in cells
@@ -43,7 +43,7 @@ class Table(NativeRecord):
     registers: Array[Byte]  # and the MOST_HOLES that were taken out of its text
 
 
-def _slot(table: Table, length: int) -> int:
+def _slot(table: StencilTable, length: int) -> int:
     """Of the key that has been written just beyond the end of the heap, and filled up with zeros."""
     cells, key, size, digest = table.cells, table.end, (length + 15) // 8, 0
     cells[key] = length
@@ -62,13 +62,13 @@ def _slot(table: Table, length: int) -> int:
     return slot
 
 
-def _slot_of_text(table: Table, end: int) -> int:
+def _slot_of_text(table: StencilTable, end: int) -> int:
     for at in range(end, end + 7 & ~7):
         table.heap[at] = 0
     return _slot(table, end - 8 * table.end - 8)
 
 
-def _fits(table: Table, register: int, hole: int) -> bool:
+def _fits(table: StencilTable, register: int, hole: int) -> bool:
     return table.misfits[_REGISTERS * table.heap[hole + 1] + register] >> (table.heap[hole] >> 4 & 7) & 1 == 0
 
 
@@ -78,7 +78,7 @@ def _without_registers(half: int, free: int) -> int:
     return half & ~(free & (((zeros & 127 * _EACH_BYTE) + 127 * _EACH_BYTE | zeros) >> 7 & _EACH_BYTE) * 255)
 
 
-def read_words(table: Table, halves: Array[int], start: int, count: int, masks: Array[int]) -> int:
+def read_words(table: StencilTable, halves: Array[int], start: int, count: int, masks: Array[int]) -> int:
     """For each opcode, `masks` has three words: the bits that the text can show, those of the free registers, and
     those of a free number. It stops at an opcode that has none yet."""
     cells = table.cells
@@ -108,7 +108,7 @@ def _print_hex(number: int, digits: int, text: Array[Byte], end: int) -> int:
     return end + digits
 
 
-def _print(table: Table, template: int, code: Array[Byte], word: int, text: Array[Byte], end: int) -> int:
+def _print(table: StencilTable, template: int, code: Array[Byte], word: int, text: Array[Byte], end: int) -> int:
     """The new end of the text; or -1."""
     heap, at = table.heap, template + 1
     while heap[at] != _NEWLINE:
@@ -133,10 +133,10 @@ def _print(table: Table, template: int, code: Array[Byte], word: int, text: Arra
             byte = _ZERO + register % 10
         text[end] = byte
         end += 1
-    return -1 if heap[template] == Kind.LEFT else end
+    return -1 if heap[template] == LineKind.LEFT else end
 
 
-def write_lines(table: Table, code: Array[Byte], first: int, count: int, text: Array[Byte]) -> int:
+def write_lines(table: StencilTable, code: Array[Byte], first: int, count: int, text: Array[Byte]) -> int:
     """Gives the length of the text. `first` is the offset of the code. A line that is left is empty."""
     end = 0
     for line in range(count):
@@ -144,7 +144,7 @@ def write_lines(table: Table, code: Array[Byte], first: int, count: int, text: A
         at = _print(table, table.templates[table.controls[line]], code, 0, text, end)
         if at >= 0:
             at = _print(table, stencil, code, 16 * line, text, _print_hex(first + 16 * line, 4, text, at))
-        table.kinds[line], end = Kind.LEFT if at < 0 else table.heap[stencil], max(at, end) + 1
+        table.kinds[line], end = LineKind.LEFT if at < 0 else table.heap[stencil], max(at, end) + 1
         text[end - 1] = _NEWLINE
     return end - 1
 
@@ -190,7 +190,7 @@ def _is_register(text: Array[Byte], at: int) -> bool:
     return is_alone and end > at + 1
 
 
-def _read_statement(table: Table, line: int, text: Array[Byte], at: int) -> int:
+def _read_statement(table: StencilTable, line: int, text: Array[Byte], at: int) -> int:
     """Its registers and the number of its label are taken out. Gives its slot, or -1."""
     heap, key, holes = table.heap, 8 * table.end + 8, 0
     end = key
@@ -219,35 +219,35 @@ def _read_statement(table: Table, line: int, text: Array[Byte], at: int) -> int:
     return _slot_of_text(table, end) if _is_comment(text, at + 1) else -1
 
 
-def _read_instruction(table: Table, line: int, text: Array[Byte], start: int) -> int:
+def _read_instruction(table: StencilTable, line: int, text: Array[Byte], start: int) -> int:
     heap, key = table.heap, 8 * table.end + 8
     heap[key] = _NEWLINE  # no statement starts so and goes on
     for place in range(CONTROL_TEXT):
         heap[key + 1 + place] = text[start + place]
         if text[start + place] == _NEWLINE:
-            return Kind.LEFT
+            return LineKind.LEFT
     at = _after_hex(text, start + CONTROL_TEXT)
     if text[at] != _STAR or text[at + 1] != _SLASH:
-        return Kind.LEFT
+        return LineKind.LEFT
     table.controls[line] = _slot_of_text(table, key + 1 + CONTROL_TEXT)
     table.stencils[line] = _read_statement(table, line, text, at + 2)
-    return Kind.LEFT if table.stencils[line] < 0 else Kind.PLAIN
+    return LineKind.LEFT if table.stencils[line] < 0 else LineKind.PLAIN
 
 
-def read_lines(table: Table, text: Array[Byte], length: int, starts: Array[Int32]) -> int:
+def read_lines(table: StencilTable, text: Array[Byte], length: int, starts: Array[Int32]) -> int:
     """Gives how many, and where each starts and the last ends. Each ends in a line break."""
     start = line = 0
     while start < length and line < BATCH:
-        table.position, kind, first = start, Kind.LEFT, start
+        table.position, kind, first = start, LineKind.LEFT, start
         while text[first] == _SPACE:
             first += 1
         if text[first] == _BRACKET:
             kind = _read_instruction(table, line, text, start)
         elif _is_comment(text, first):
-            kind = Kind.BLANK
+            kind = LineKind.BLANK
         elif _after_label(text, start) > start:
             end = _after_label(text, start)
-            kind = Kind.LABEL if text[end] == _COLON and text[end + 1] == _NEWLINE else kind
+            kind = LineKind.LABEL if text[end] == _COLON and text[end + 1] == _NEWLINE else kind
         starts[line], table.kinds[line], start, line = start, kind, table.position, line + 1
         while text[start] != _NEWLINE:
             start += 1
@@ -256,31 +256,31 @@ def read_lines(table: Table, text: Array[Byte], length: int, starts: Array[Int32
     return line
 
 
-def _assemble(table: Table, line: int, code: Array[Byte], word: int) -> int:
+def _assemble(table: StencilTable, line: int, code: Array[Byte], word: int) -> int:
     """A template has 16 bytes of a word, and a stencil's then its holes."""
     heap, control, stencil = table.heap, table.templates[table.controls[line]], table.templates[table.stencils[line]]
-    if heap[control] == Kind.LEFT or heap[stencil] == Kind.LEFT:
-        return Kind.LEFT
+    if heap[control] == LineKind.LEFT or heap[stencil] == LineKind.LEFT:
+        return LineKind.LEFT
     for place in range(16):
         code[word + place] = heap[control + 1 + place] | heap[stencil + 1 + place]
     hole, at = stencil + 17, MOST_HOLES * line
     while heap[hole] >= HOLE:
         if not _fits(table, table.registers[at], hole):
-            return Kind.LEFT
+            return LineKind.LEFT
         code[word + (heap[hole] & 15)] |= table.registers[at]
         hole, at = hole + 2, at + 1
     return heap[stencil]
 
 
 def write_words(
-    table: Table, count: int, first: int, code: Array[Byte], numbers: Array[Int32], before: Array[Int32]
+    table: StencilTable, count: int, first: int, code: Array[Byte], numbers: Array[Int32], before: Array[Int32]
 ) -> int:
     """Also the number of each word's line, from `first`; and how many words come before each line, and the end."""
     words = 0
     for line in range(count):
         before[line] = words
-        if table.kinds[line] == Kind.PLAIN:
+        if table.kinds[line] == LineKind.PLAIN:
             table.kinds[line], numbers[words] = _assemble(table, line, code, 16 * words), first + line
-            words += table.kinds[line] != Kind.LEFT
+            words += table.kinds[line] != LineKind.LEFT
     before[count] = words
     return words

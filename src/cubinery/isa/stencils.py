@@ -33,17 +33,19 @@ from cubinery.isa.stencil_loops import (
     SLOTS,
     SOME_NUMBER,
     TAKEN_OUT,
-    Kind,
-    Table,
+    LineKind,
+    StencilTable,
 )
 from cubinery.native.standalone import Room, record_of, standalone
 
 _BATCH_TEXT, _MOST_KNOWN = 40 * BATCH, SLOTS // 2
 _FILES, _NUMBERS, _WIDEST = FIELD_KINDS[:2], FIELD_KINDS[2:], 8
 _SAMPLES = (16, 24, 32, 40, 48)  # which stand in for registers, and suit any width
-_LEFT, _PLAIN, _NOTED, _BRANCH = (bytes([each]) for each in (Kind.LEFT, Kind.PLAIN, Kind.NOTED, Kind.BRANCH))
+_LEFT, _PLAIN, _NOTED, _BRANCH = (
+    bytes([each]) for each in (LineKind.LEFT, LineKind.PLAIN, LineKind.NOTED, LineKind.BRANCH)
+)
 _RUN, _LABELS, _BRANCHES, _SPECIAL = map(
-    re.compile, (b"[^%b]+" % _LEFT, bytes([Kind.LABEL]), _BRANCH, b"[^%b]" % _PLAIN)
+    re.compile, (b"[^%b]+" % _LEFT, bytes([LineKind.LABEL]), _BRANCH, b"[^%b]" % _PLAIN)
 )
 
 
@@ -102,7 +104,7 @@ def _misfits(registers: int) -> bytes:
 
 
 class _Templates:
-    """The Python side of a `Table`."""
+    """The Python side of a `StencilTable`."""
 
     def __init__(self, machine: Target, make: Callable[[bytes, int], bytes]) -> None:
         """`make` takes a key and its slot."""
@@ -122,7 +124,7 @@ class _Templates:
             "templates": self._templates,
             "taken": self._taken,
         }
-        self.table = record_of(Table, end=1, stencils=self.stencils, kinds=self.kinds, **self._rooms)
+        self.table = record_of(StencilTable, end=1, stencils=self.stencils, kinds=self.kinds, **self._rooms)
         self.table.uniform_mask = (1 << _uniform_bits(machine)) - 1
 
     def holes(self, layout: Layout) -> dict[int, _Hole]:

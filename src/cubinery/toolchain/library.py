@@ -102,13 +102,14 @@ def _limit_for(head: bytes) -> int:
     return SOURCE_LIMIT if is_text and is_source(head) else FILE_LIMIT
 
 
-def map_file(path: str | os.PathLike[str]) -> Buffer:
+def map_file(path: str | os.PathLike[str], limit: int | None = None) -> Buffer:
+    """Without a `limit`, it is that for its kind of file."""
     with reading(), Path(path).open("rb") as stream:
         status = os.fstat(stream.fileno())
-        check_size(status.st_size, _limit_for(stream.peek()))
+        check_size(status.st_size, limit or _limit_for(stream.peek()))
         if stat.S_ISREG(status.st_mode) and status.st_size:
             return mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
-        return read_stream(stream, STREAM_LIMIT)
+        return read_stream(stream, limit or STREAM_LIMIT)
 
 
 def entries_in(data: Buffer, file: str) -> list[Entry]:
