@@ -7,6 +7,7 @@ from numpy.testing import assert_array_equal
 from support import refusal
 
 import cubinery
+from cubinery.profile import profile
 from cubinery.selftest.trials import copies, products
 from cubinery.selftest.trials.frame import WAIT, kernel, vector
 
@@ -342,3 +343,9 @@ def test_a_repeated_product_follows_its_descriptors_and_its_predicate(steps):
     tiles = image.swapaxes(1, 2).reshape(16, 8, 16).astype(np.float32)
     wanted = tiles[:8].reshape(64, 16) @ sum(tiles[at % steps] for at in range(20, 50)).T
     assert_array_equal(words, wanted.reshape(4, 2, 8, 4, 2).transpose(1, 4, 0, 2, 3).reshape(4, 128))
+
+
+def test_a_copy_from_a_wild_pointer_is_a_fault_under_the_profiler_too():
+    moves = "".join(f"UMOV UR{4 + at}, {each:#x}\n" for at, each in enumerate((0x400, 0x800, 0, 0xCDCDCDCD, 1)))
+    cubin = cubinery.assemble(f".shared tile, u8[2048]\n{moves}UBLKCP.S.G [UR4], [UR6], UR8\nEXIT", "sm_90a")
+    assert "UBLKCP" in refusal(profile, cubin, grid=1, block=32, arguments=[])

@@ -242,3 +242,28 @@ def test_the_selftests_step(monkeypatch):
     monkeypatch.setenv("PATH", f"{nvidia.tool('ptxas').parent}{os.pathsep}{os.environ['PATH']}")
     [result] = run_here(STEP, Context("emulator", "sm_80", quick=True))
     assert result["status"] == "passed" and 0 < result["findings"]["estimated"] <= 1
+
+
+@pytest.mark.filterwarnings("ignore::cubinery.CubinWarning")
+@pytest.mark.parametrize(("start", "options"), [("MOV R10", "afresh"), ("IADD3 R11", "afresh, quick")])
+def test_a_wait_on_a_way_round_is_not_lost_with_its_control_code(start, options):
+    """The load is awaited at `out`, which does not lie between it and its use."""
+    fill = "\n".join(f"[B------:R-:W-:-:S01] FFMA R{20 + at}, R{40 + at}, R{51 + at}, R{20 + at}" for at in range(8))
+    tail = "\n".join(f"[B------:R-:W-:-:S01] IADD3 R{60 + at}, R{60 + at}, 0x1, RZ" for at in range(10))
+    source = f"""[B------:R-:W-:Y:S15] ULDC.64 UR4, c[0x0][0x118]
+    outer: [B------:R-:W-:Y:S06] MOV R10, RZ
+    inner: [B------:R-:W-:Y:S05] @P0 BRA skip
+    [B------:R-:W0:-:S02] LDG.E R4, [R2.64] {{desc=UR4}}
+    [B------:R-:W-:Y:S05] @P1 BRA out
+    [B0-----:R-:W-:-:S01] FADD R6, R4, R6
+    skip: [B------:R-:W-:-:S01] FADD R5, R4, R5
+    {fill}
+    [B------:R-:W-:Y:S05] BRA inner
+    out: [B0-----:R-:W-:-:S01] IADD3 R11, R11, 0x1, RZ
+    {tail}
+    [B------:R-:W-:Y:S05] @P2 BRA outer
+    [B------:R-:W-:Y:S05] EXIT"""
+    lines = cubinery.disassemble(cubin := cubinery.assemble(source, "sm_80")).splitlines()
+    first, last = (next(at for at, each in enumerate(lines) if f"*/ {text}" in each) for text in (start, "EXIT"))
+    lines[first:last] = [f".schedule {options}", *lines[first:last], ".endschedule"]
+    assert not errors_of(cubin) and not errors_of(cubinery.assemble("\n".join(lines)))

@@ -1,6 +1,8 @@
 """Work that is spread over processes ends as it would in one."""
 
 import os
+import signal
+import time
 
 import pytest
 
@@ -39,3 +41,22 @@ def test_an_error_arises_here_after_the_results_before_it():
     with pytest.raises(ZeroDivisionError):
         seen.extend(shared_map(lambda item: item // (item - 33), ITEMS, 2))
     assert len(seen) == 33
+
+
+def test_a_child_that_is_stopped_while_it_writes_goes_on_where_it_was():
+    started, telling = os.pipe()
+
+    def work(item):
+        os.write(telling, os.getpid().to_bytes(4, "little") * (item == 0))
+        return bytes([item]) * (3 << 20)
+
+    def stop_and_go_on():
+        child = int.from_bytes(os.read(started, 4), "little")
+        time.sleep(0.2)  # it fills its pipe
+        os.kill(child, signal.SIGSTOP)
+        os.waitpid(child, os.WUNTRACED)
+        os.kill(child, signal.SIGCONT)
+
+    assert list(shared_map(work, range(4), 2, stop_and_go_on)) == [bytes([item]) * (3 << 20) for item in range(4)]
+    os.close(started)
+    os.close(telling)

@@ -26,8 +26,8 @@ _ANY_ACCESS, _NOT_GLOBAL = 1, 2
 def _kind(flow: Flow, operation: Operation, trust: Trust, queues: dict[str, int]) -> Iterable[int]:
     """The fields of an `event_walks.WalkedOperation`."""
     places = [timing(flow.target).place(operation, writes, trust) for writes in (False, True)]
-    yield from (queues.setdefault(each.name, 1 << len(queues)) for each in places)
-    yield from (union(queues.setdefault(name, 1 << len(queues)) for name in each.behind) for each in places)
+    yield from (queues.get(each.name, 0) for each in places)
+    yield from (union(queues.get(name, 0) for name in each.behind) for each in places)
     yield operation.unit.variable
     yield (operation.effect & sum(checked_effects()) if operation.is_fence else 0) << SIDE_EFFECTS - _LAST_CELL
     yield (operation.awaits << SIDE_EFFECTS | BEFORE_NEXT) >> _LAST_CELL
@@ -48,7 +48,9 @@ def _is_unusual(flow: Flow) -> bool:
 
 
 def _columns(flow: Flow, trust: Trust) -> dict[str, Any]:
-    count, effects, queues = len(flow.words), flow.effects, dict[str, int]()
+    count, effects, rules = len(flow.words), flow.effects, timing(flow.target)
+    names = {rules.place(each, writes, trust).name for each in flow.operations for writes in (False, True)}
+    queues = {name: 1 << bit for bit, name in enumerate(sorted(names)[:63])}  # any more are taken to keep no order
     kinds, kind_of, tested = array("q"), array("i", bytes(4 * count)), array("Q", bytes(8 * count))
     for operation, places in flow.operations.items():
         number = len(kinds) // (size := len(event_walks.WalkedOperation.__annotations__))

@@ -11,11 +11,12 @@ from cubinery.binary.names import brief, brief_symbol
 from cubinery.cli.console import path_of, read_binary, reporting
 from cubinery.diagnostics import Error, one_of, printable
 from cubinery.source.comparing import IGNORABLE, Listed, listing
+from cubinery.source.printer import Printer
 from cubinery.toolchain.assembler import Options, build, read_text
 from cubinery.toolchain.choosing import Choice, choose
 from cubinery.toolchain.cubin import Cubin, elf_of, source_lines_of, target_of
 from cubinery.toolchain.differ import Change, changes
-from cubinery.toolchain.inputs import SOURCE_LIMIT, check_size, decode_source, is_source
+from cubinery.toolchain.inputs import decode_source, is_source
 from cubinery.toolchain.library import entries_in
 
 FORMAT_VERSION = 1
@@ -26,12 +27,12 @@ def _listings(file: str, choice: Choice) -> tuple[Cubin, dict[str, list[Listed]]
     with reporting(file, "reading") as reporter:
         data = read_binary(file)
         if is_source(data):
-            check_size(len(data), SOURCE_LIMIT)
             options, quiet = Options(choice.arch), reporter._replace(warn=lambda _: None)
-            data = bytes(build(read_text(decode_source(data[:]), path_of(file), options), options, quiet).cubin)
+            data = bytes(build(read_text(decode_source(data), path_of(file), options), options, quiet).cubin)
         elf = elf_of(cubin := choose(entries_in(data, ""), choice, reporter).cubin)
+        printer = Printer(elf, target_of(elf))
         return cubin, {
-            each.name: listing(elf, each, target_of(elf), source_lines_of(cubin, reporter.warn, elf))
+            each.name: listing(printer, each, source_lines_of(cubin, reporter.warn, elf))
             for each in functions_of(elf)
             if choice.matches(each.name)
         }

@@ -39,6 +39,7 @@ from cubinery.isa.stencil_loops import (
 from cubinery.native.standalone import Room, record_of, standalone
 
 _BATCH_TEXT, _MOST_KNOWN = 40 * BATCH, SLOTS // 2
+_HEAP_BYTES, _BATCH_BYTES = 8 << 20, 4 * BATCH * (LONGEST + 24)  # a line may add two keys and two templates
 _FILES, _NUMBERS, _WIDEST = FIELD_KINDS[:2], FIELD_KINDS[2:], 8
 _SAMPLES = (16, 24, 32, 40, 48)  # which stand in for registers, and suit any width
 _LEFT, _PLAIN, _NOTED, _BRANCH = (
@@ -106,12 +107,11 @@ def _misfits(registers: int) -> bytes:
 class _Templates:
     """The Python side of a `StencilTable`."""
 
-    def __init__(self, machine: Target, make: Callable[[bytes, int], bytes]) -> None:
-        """`make` takes a key and its slot."""
-        self._target, self._make, self._known = machine, make, 0
+    def __init__(self, machine: Target) -> None:
+        self._target, self._known = machine, 0
         self._holes: dict[int, dict[int, _Hole]] = {}
         self._heap, self._keys, self._templates, self._taken = (
-            Room(2 * SLOTS * LONGEST),
+            Room(_HEAP_BYTES + _BATCH_BYTES),
             *(Room(SLOTS, "i") for _ in range(3)),
         )
         self.stencils, self.kinds = Room(BATCH, "i"), Room(BATCH)
@@ -134,15 +134,16 @@ class _Templates:
 
     def make_room(self) -> None:
         """For a batch."""
-        if self.table.count > _MOST_KNOWN:
+        if self.table.count > _MOST_KNOWN or 8 * self.table.end > _HEAP_BYTES:
             self._keys.bytes[:] = bytes(len(self._keys.bytes))
             self.table.end, self.table.count, self._known = 1, 0, 0
 
-    def learn(self) -> None:
+    def learn(self, make: Callable[[bytes, int], bytes]) -> None:
+        """`make` takes a key and its slot."""
         heap, keys, end = self._heap.bytes, self._keys.items, 8 * self.table.end
         for slot in self._taken.items[self._known : self.table.count].tolist():
             at = 8 * keys[slot] + 8
-            template = self._make(heap[at : at + int.from_bytes(heap[at - 8 : at], sys.byteorder)], slot)
+            template = make(heap[at : at + int.from_bytes(heap[at - 8 : at], sys.byteorder)], slot)
             template = (template if len(template) < LONGEST else _LEFT) + b"\n"
             self._templates.items[slot] = end
             heap[end : (end := end + len(template))] = template
@@ -153,7 +154,7 @@ class StencilPrinter:
     def __init__(self, machine: Target, noted: str) -> None:
         """The lines that have the text `noted` are pointed out."""
         self._target, self._decoder, self._noted = machine, codec(machine).decoder, noted
-        self._templates, self._masks = _Templates(machine, self._template), Room(48 << 13)
+        self._templates, self._masks = _Templates(machine), Room(48 << 13)
         self._free: dict[int, dict[int, int]] = {}  # by opcode and by mask, what a key has where a value was
         self._text = Room(4 * BATCH * LONGEST)
         self._read, self._write = standalone(loops.read_words), standalone(loops.write_lines)
@@ -198,7 +199,7 @@ class StencilPrinter:
             part, done = code[16 * first : 16 * (first + BATCH)], 0
             while (done := self._read(templates.table, part, done, count := len(part) // 16, self._masks)) < count:
                 self._learn_opcode(opcode_of(int.from_bytes(part[16 * done : 16 * done + 16], "little")))
-            templates.learn()
+            templates.learn(self._template)
             length = self._write(templates.table, part, 16 * first, count, self._text)
             lines += self._text.bytes[:length].split(b"\n")
             special += [first + each.start() for each in _SPECIAL.finditer(templates.kinds.bytes, 0, count)]
@@ -223,7 +224,7 @@ class StencilAssembler:
         """`control` gives the bits for the start of a line, or a negative number; `encode` a word, and its label's
         field."""
         self._layout, self._control, self._encode = codec(machine).decoder.layout, control, encode
-        self._templates, self._fields = _Templates(machine, self._template), dict[int, Field]()
+        self._templates, self._fields = _Templates(machine), dict[int, Field]()
         self._code, self._numbers, self._before = Room(16 * BATCH + 16), Room(BATCH + 1, "i"), Room(BATCH + 1, "i")
         self._starts = Room(BATCH + 1, "i")
         self._read, self._write = standalone(loops.read_lines), standalone(loops.write_words)
@@ -252,7 +253,7 @@ class StencilAssembler:
         templates = self._templates
         templates.make_room()
         count = self._read(templates.table, text.encode("ascii", "replace"), len(text), self._starts)
-        templates.learn()
+        templates.learn(self._template)
         self._write(templates.table, count, first, self._code, self._numbers, self._before)
         kinds, before, starts = templates.kinds.bytes[:count], self._before.items, self._starts.items
         slots, fields = templates.stencils.items, self._fields

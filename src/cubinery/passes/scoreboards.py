@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from itertools import islice
 
 from cubinery.analysis.flow import Flow
 from cubinery.analysis.in_flight import BEFORE_NEXT, EventKind, InFlight
@@ -21,6 +22,16 @@ from cubinery.passes.scoreboard_allocation import ScoreboardAllocator
 _LONG = 100  # cycles: events that take longer keep to boards of their own
 _READING = 12
 Event = tuple[int, bool]  # an instruction, and whether this is its writing or its reading
+
+
+def _reached(start: int, edges: Mapping[int, Sequence[int]], end: int) -> set[int]:
+    """The blocks that come after one, up to and with another."""
+    seen, waiting = set[int](), list(edges[start])
+    while waiting:
+        if (block := waiting.pop()) not in seen:
+            seen.add(block)
+            waiting += edges[block] if block != end else ()
+    return seen
 
 
 class Scoreboards:
@@ -40,7 +51,7 @@ class Scoreboards:
         self.flow, self.free, self._mends, self._proposed = flow, free, mends, proposals
         self.flight = flight = InFlight(flow, Trust.PROVEN, trusts_ptxas=len(free) < len(flow.words) - 1)
         flight.complete.difference_update(free)
-        self._sorted = sorted(free)
+        self._sorted, self._starts, self._detours = sorted(free), list(flow.blocks), dict[tuple[int, int], list[int]]()
         self.causes: dict[int, int] = {}  # for each changed instruction that is not free: the one that needed it
         self._waiters: defaultdict[Event, set[int]] = defaultdict(set)
         rules = timing(flow.target)
@@ -90,10 +101,29 @@ class Scoreboards:
         return {side[at] for at, side in sides.items()}
 
     def _between(self, event: int, index: int) -> list[int]:
-        """The first and the last free instruction on the way from one to the other, as far as their positions tell."""
+        """The first and the last free instruction on the way from one to the other, as far as their positions tell.
+
+        If those show none, it is any that lies on a way round.
+        """
         free, low, high = self._sorted, bisect_right(self._sorted, event), bisect_left(self._sorted, index)
         count = high - low if event < index else len(free) - low + high
-        return [free[low % len(free)], free[high - 1]] if count > 0 else []
+        return [free[low % len(free)], free[high - 1]] if count > 0 else self._on_a_detour(event, index)
+
+    def _on_a_detour(self, event: int, index: int) -> list[int]:
+        flow = self.flow
+        first, last = (self._starts[bisect_right(self._starts, at) - 1] for at in (event, index))
+        if not self._sorted or (first == last and event < index):
+            return []
+        if (first, last) not in self._detours:
+            inside = sorted(_reached(first, flow.successors, last) & _reached(last, flow.predecessors, first))
+            found = (at for start in inside for at in self._free_in(start, flow.blocks[start]))
+            self._detours[first, last] = list(islice(found, 1))
+        return self._free_in(event + 1, flow.blocks[first]) or self._detours[first, last] or self._free_in(last, index)
+
+    def _free_in(self, start: int, end: int) -> list[int]:
+        """The first, if there is any."""
+        at = bisect_left(self._sorted, start)
+        return [each for each in self._sorted[at : at + 1] if each < end]
 
     def _concerns_us(self, index: int, event: int) -> bool:
         """A free line between two others may stand where their wait, or the board that served them, once was."""

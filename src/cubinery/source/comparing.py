@@ -6,9 +6,7 @@ import re
 from collections.abc import Collection
 from typing import NamedTuple
 
-from cubinery.arch.target import Target
 from cubinery.binary.functions import ElfFunction
-from cubinery.binary.model import Elf
 from cubinery.binary.source_lines import SourceLines
 from cubinery.source.printer import Printer
 
@@ -27,11 +25,11 @@ class Listed(NamedTuple):
         return f"{self.control} /*{self.offset:04x}*/ {self.statement} ;".lstrip()
 
 
-def listing(elf: Elf, function: ElfFunction, machine: Target, sources: SourceLines) -> list[Listed]:
+def listing(printer: Printer, function: ElfFunction, sources: SourceLines) -> list[Listed]:
     """Without the padding at its end."""
     lines = [
         Listed(16 * index, *pair, sources.spelled(function.name, 16 * index))
-        for index, pair in enumerate(Printer(elf, machine).decode(function))
+        for index, pair in enumerate(printer.decode(function))
     ]
     while lines and lines[-1].statement == "NOP":
         lines.pop()

@@ -58,6 +58,7 @@ class _Crew(Generic[Result]):
         while outcome := self._take():
             data = pickle.dumps(outcome)
             pipe.write(len(data).to_bytes(8, "little") + data)
+            pipe.flush()
 
     def hire(self) -> None:
         import fcntl
@@ -66,7 +67,7 @@ class _Crew(Generic[Result]):
         with suppress(OSError, AttributeError):  # so that the child seldom waits
             fcntl.fcntl(writing, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
         pipe = self._cleanup.enter_context(os.fdopen(reading, "rb", buffering=0))
-        with os.fdopen(writing, "wb", buffering=0) as results:
+        with os.fdopen(writing, "wb") as results:
             if not (child := os.fork()):
                 try:
                     for each in (pipe, *self._pipes):

@@ -145,8 +145,9 @@ class Rebuilding:
             each.arguments[0].text: each for each in block.directives if each.name == ".attribute" and each.arguments
         }
         limits = Limits(is_unedited=partial(_is_unedited, block))
-        if sides := attributes.get("REQNTID") or attributes.get("MAX_THREADS"):
-            limits = limits._replace(threads=min(prod(each.number(32) for each in sides.arguments[1:]), MOST_THREADS))
+        for sides in filter(None, map(attributes.get, ("REQNTID", "MAX_THREADS"))):
+            threads = prod(each.number(32) for each in sides.arguments[1:])
+            limits = limits._replace(threads=min(threads, limits.threads or MOST_THREADS))
         if (bank := attributes.get("PARAM_CBANK")) and len(bank.arguments) == 3:
             limits = limits._replace(parameter_base=bank.arguments[2].number(32) & 0xFFFF)
         if most := attributes.get("MAXREG_COUNT"):

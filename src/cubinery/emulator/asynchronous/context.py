@@ -200,8 +200,9 @@ class ActionContext:
             self.journal.note(self.block, self.pc, kind, value)
 
     def note_copy(self, address: int, starts: Offsets, length: int, is_load: bool) -> None:
+        """The address has not been checked yet."""
         if self.journal:
-            self.journal.note_copy(self.block, self.pc, address + starts, length, is_load)
+            self.journal.note_copy(self.block, self.pc, starts + address % (1 << 62), length, is_load)
 
     @property
     def skips_products(self) -> bool:
