@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from support import errors_of, lines_of
+from support import built, errors_of, lines_of
 
 import cubinery
 
@@ -40,3 +40,12 @@ def test_two_batches_in_turn(mnemonic, products):
     k.BRA(top, when=goes_on)
     k.EXIT()
     assert shortest_wait(k, mnemonic) > 4 * products
+
+
+@pytest.mark.filterwarnings("ignore::cubinery.CubinWarning")
+@pytest.mark.parametrize("arch", ["sm_90", "sm_120"])
+def test_a_collective_ends_only_once_its_shuffle_has(arch):
+    theirs = cubinery.disassemble(built("divergent.cu", arch))
+    for source in (theirs, cubinery.disassemble(cubinery.assemble(theirs, reschedule=True))):
+        pairs = re.findall(r":W(.):.*SHFL.*\n(?:\..*\n)*.*\[B(.{6}):.*ENDCOLLECTIVE", source)
+        assert pairs and all(board != "-" and board in waits for board, waits in pairs)

@@ -70,7 +70,8 @@ def _assigned(body: Body, free: Collection[int], mends: bool) -> _Assigned:
     entries = {*flow.roots[is_kernel:], *(at + 1 for at in flow.leaves if flow.effects[at].operation.flow == "call")}
     waits = {at: ALL_BOARDS if at in entries and at not in idle else body.instructions[at].waits for at in free}
     proposals = {at: code for at in free if (code := body.instructions[at].proposal)}
-    boards = Scoreboards(flow, waits, drains, mends, proposals)
+    collectives = flow.places_of(lambda each: "bounds_collective" in each.traits)
+    boards = Scoreboards(flow, waits, {*drains, *collectives}, mends, proposals)
     flight, causes = boards.flight, boards.causes
     stalls = _Stalls(flow, free, causes, mends)
     for index, code in proposals.items():
