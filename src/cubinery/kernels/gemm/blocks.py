@@ -51,11 +51,14 @@ class Blocks:
         return self._strips.place(special(self._k, "index", "CTAID.X"), *self._design.tile[:2])
 
     def depths(self) -> tuple[Operand, Operand]:
-        """The depth that the block starts at, and how far it goes from there."""
+        """The depth that the block starts at, and how far its last one is from there; 0 if it has none."""
         k, start, left = self._k, special(self._k, "start", "CTAID.Z"), self._k.reg("left")
         k.IMAD(start, start, self._span, self._first_depth)
         k.IADD3(left, -start, self._depth, "RZ")
         least(k, self._design.features, left, left, self._span)
+        k.ISETP.GT.AND(has_any := k.pred("has_any"), "PT", left, "RZ", "PT")
+        k.IADD3(left, left, -1, "RZ")
+        k.SEL(left, left, "RZ", has_any)
         return start, left
 
     def warp_corner(self, thread: Operand) -> tuple[Operand, Operand]:

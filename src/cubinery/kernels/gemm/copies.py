@@ -68,7 +68,7 @@ class Copier:
 
 
 class Pipeline:
-    """Both operands' copies. `left` is the depth that has not been multiplied yet."""
+    """Both operands' copies. `left` is one less than the depth that has not been multiplied yet."""
 
     def __init__(self, k: Builder, design: GemmDesign, copiers: Sequence[Copier], left: Operand) -> None:
         self._k, self._design, self._left = k, design, left
@@ -104,7 +104,7 @@ class Pipeline:
         code, is_wanted = InstructionStream(), None
         if copiers and ahead:
             is_wanted = self._k.pred("is_wanted")
-            code.ISETP.GT.AND(is_wanted, "PT", self._left, ahead * self._design.tile.k, "PT")
+            code.ISETP.GE.AND(is_wanted, "PT", self._left, ahead * self._design.tile.k, "PT")
         for copier in copiers:
             code += copier.loads(is_wanted)
         return code

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from cubinery import Builder, InstructionStream, Operand
-from cubinery.kernels.arithmetic import add, special
+from cubinery.kernels.arithmetic import special
 from cubinery.kernels.gemm.blocks import Blocks
 from cubinery.kernels.gemm.copies import Copier, Pipeline
 from cubinery.kernels.gemm.cores import Core, FloatCore, TensorCore
@@ -68,8 +68,7 @@ def _step(design: GemmDesign, core: Core, pipeline: Pipeline, left: Operand, goe
         work += products.interleave(core.read(index), every=gap)
 
     closing = InstructionStream()
-    closing.ISETP.GT.AND(goes_on, "PT", left, design.tile.k, "PT")
-    add(closing, left, left, -design.tile.k)
+    closing.IADD3(left, goes_on, left, -design.tile.k, "RZ")  # it carries unless that goes below zero
     closing += core.stages.turn()
     last_read = len(work) - (len(slices[-1]) - gap * reads)
 

@@ -64,7 +64,10 @@ class Matrix:
 
     def advance(self) -> InstructionStream:
         code = InstructionStream()
-        _add_scaled(self._k, code, self._pointer, self._pointer, self._stride, self._design.tile.k)
+        if self._design.uses_tensor_cores:  # they leave the multiplier free
+            code.IMAD.WIDE.U32(self._pointer, self._stride, self._design.tile.k, self._pointer)
+        else:
+            _add_scaled(self._k, code, self._pointer, self._pointer, self._stride, self._design.tile.k)
         return code
 
     def accesses(self, is_wanted: Operand | None) -> Iterator[TileAccess]:
