@@ -6,10 +6,9 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cache, cached_property
-from itertools import compress
 from typing import NamedTuple
 
-from cubinery.analysis.labels import JUMP_TABLE_BANK, START, Labels
+from cubinery.analysis.labels import JUMP_TABLE_BANK, PLACES, START, Labels
 from cubinery.arch.forms import GUARD_MASK, Field
 from cubinery.arch.target import Target
 from cubinery.arch.units import Operation
@@ -24,8 +23,7 @@ from cubinery.isa.memo import Memo
 from cubinery.isa.operands import Immediate, Register, operands_of
 from cubinery.isa.shapes import shapes_of, target_field
 
-# By the low byte of an opcode: whether it can hold or take an address.
-_IS_OF_BRANCH = bytes(0x40 <= each < 0x60 or each == 0xCE for each in range(256))
+_BRANCH_FAMILY = re.compile(rb"[\x40-\x5f\xce]")  # the low byte of each opcode that can hold or take an address
 _MOVE_FAMILY = re.compile(rb"[\x02\x24\x82]")  # the low byte of MOV, IMAD.MOV and UMOV
 _IMAD = 0x24
 _REACH = 256  # how many instructions before its call a return address is looked for
@@ -39,6 +37,7 @@ class _Branch(NamedTuple):
     distance: int  # from the instruction to that
     base: Register | None  # that is added to it
     may_go_on: bool  # to the next instruction
+    is_plain: bool  # it only names a place, as a jump or a BSSY does
 
 
 class _Move(NamedTuple):
@@ -55,7 +54,8 @@ def _first_of_its_kind(machine: Target, word: int) -> _Branch:
         last = (*operands_of(effects.layout, word), None)[-2:][0]
         base = last.base if isinstance(last, operands.CodeAddress) else last if isinstance(last, Register) else None
     base = base if base and base.file in ("R", "UR") else None
-    return _Branch(effects.operation, field, 0, base, not effects.runs or effects.is_conditional)
+    is_plain = bool(field) and effects.operation.flow in ("jump", "") and _TAKING not in effects.operation.traits
+    return _Branch(effects.operation, field, 0, base, not effects.runs or effects.is_conditional, is_plain)
 
 
 def _move(machine: Target, word: int) -> _Move | None:
@@ -86,35 +86,43 @@ def _decoded(machine: Target) -> tuple[Memo[bytes, _Branch], Memo[bytes, _Move |
             known = kinds[key] = _first_of_its_kind(machine, word)
         if not layout or not (field := known.field):
             return known
-        return _Branch(
-            known.operation, field, values.integer(field, field.extract(word), 0), known.base, known.may_go_on
-        )
+        return _Branch(known.operation, field, values.integer(field, field.extract(word), 0), *known[3:])
 
     return Memo(branch), Memo(lambda word: _move(machine, int.from_bytes(word, "little")))
 
 
 class Addresses(Labels):
-    """`operands` has the label, and the field that holds it, of each instruction with a code address."""
+    """`operands` has the label of each instruction with a code address."""
 
     def __init__(self, function: ElfFunction, machine: Target, relocations: Iterable[Reference]) -> None:
         self.function, code = function, function.code.data
         branches, self._moves = _decoded(machine)
-        candidates = compress(range(len(code)), code[::16].translate(_IS_OF_BRANCH))
-        self.branches = {at: branches[code[16 * at : 16 * at + _STATEMENT_BYTES]] for at in candidates}
-        calls = {16 * at for at, each in self.branches.items() if each.operation.flow == "call"}
-        super().__init__(len(code) & ~15, calls)
-        self.operands: dict[int, tuple[str, Field]] = {}
+        self.branches = {
+            (at := each.start()): branches[code[16 * at : 16 * at + _STATEMENT_BYTES]]
+            for each in _BRANCH_FAMILY.finditer(code[::16])
+        }
+        size = len(code) & ~15
+        targets = {
+            at: target
+            for at, each in self.branches.items()
+            if each.is_plain and 0 <= (target := 16 * at + each.distance) < size and not target & 15
+        }
+        others = [(at, self.branches[at]) for at in sorted(self.branches.keys() - targets.keys())]
+        super().__init__(size, {16 * at for at, each in others if each.operation.flow == "call"})
+        self.places.update(targets.values())
+        self.operands = dict(zip(targets, map(PLACES.__getitem__, targets.values()), strict=True))
+        self._move_fields: dict[int, Field] = {}
         self.exits: list[int] = []
         self.indirect: dict[int, list[str]] = {}  # by its offset, where a branch through a table can go
         self._entries = {symbol.value for symbol in function.symbols if symbol.type == SymbolType.FUNC}
         self._served = self._find_jump_tables()
-        for index, branch in self.branches.items():
-            operation, field, distance, _, _ = branch
-            if not field or operation.flow not in ("jump", "") or _TAKING in operation.traits:
-                self._label_branch(index, branch)
-            else:
-                self.operands[index] = self.place(16 * index + distance), field
+        for index, branch in others:
+            self._label_branch(index, branch)
         self._label_surroundings(relocations)
+
+    def field_of(self, index: int) -> Field:
+        """That holds the address of one of the `operands`."""
+        return (index in self.branches and self.branches[index].field) or self._move_fields[index]
 
     def lists_exits(self, attribute: Attribute) -> bool:
         """Whether an attribute can simply be worked out again."""
@@ -152,16 +160,16 @@ class Addresses(Labels):
                 self.boundary(symbol.value + symbol.size)
 
     def _label_branch(self, index: int, branch: _Branch) -> None:
-        operation, field, distance, base, _ = branch
+        operation, field, distance, base, *_ = branch
         target, takes_address = 16 * index + distance, _TAKING in operation.traits
         if operation.flow == "table":
             if field and not target and 16 * index in self._served:
-                self.operands[index] = START, field
+                self.operands[index] = START
             elif field:
                 self.pin(16 * index, f"a {operation.mnemonic} jumps through a table that was not found")
         elif field:
             label = self.return_address if takes_address else self.boundary if base else self.place
-            self.operands[index] = label(target), field
+            self.operands[index] = label(target)
         if operation.mnemonic == "EXIT":
             self.exits.append(16 * index)
         elif operation.flow == "call" and "leaves_section" not in operation.traits:
@@ -190,7 +198,7 @@ class Addresses(Labels):
         return [(at, move) for at, move in moves if move and move.number == number]
 
     def _substitute(self, load: tuple[int, _Move], label: str) -> None:
-        self.operands[load[0]] = label, load[1].field
+        self.operands[load[0]], self._move_fields[load[0]] = label, load[1].field
 
     @cached_property
     def _link_registers(self) -> set[str]:

@@ -7,6 +7,7 @@ import zlib
 from itertools import accumulate
 
 _LONGEST_NAME, _LONGEST_SHOWN = 1 << 14, 120
+_PUNCTUATION = re.compile(r"[][()<>,]")
 
 
 def demangle(name: str) -> str:
@@ -52,7 +53,8 @@ def parameter_types(demangled: str) -> list[str]:
     """The types in the last parentheses of a demangled function."""
     types: list[str] = []
     depth, end = 0, len(demangled) - 1
-    for at in range(end, -1, -1) if demangled.endswith(")") else ():
+    for mark in _PUNCTUATION.finditer(demangled[::-1]) if demangled.endswith(")") else ():
+        at = len(demangled) - mark.end()
         depth += (demangled[at] in ")>]") - (demangled[at] in "(<[")
         if depth == 0 or (depth == 1 and demangled[at] == ","):
             types.insert(0, demangled[at + 1 : end].strip())

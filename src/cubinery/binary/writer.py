@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from dataclasses import astuple
+from io import BytesIO
 
 from cubinery.binary.attributes import WORDS
 from cubinery.binary.layout import lay_out
@@ -98,9 +99,10 @@ def _write(elf: Elf) -> bytes:
     pieces = [*layout.fillers, *((layout.sections[section].offset, contents[section]) for section in order)]
     pieces += [(0, header), (layout.section_table, b"".join(headers))]
     pieces.append((layout.segment_table, b"".join(SEGMENT_HEADER.pack(*astuple(each)) for each in layout.segments)))
-    image = bytearray(layout.size)
-    for offset, piece in pieces:
-        if piece and offset + len(piece) > layout.size:
+    image = BytesIO(bytes(layout.size))  # unlike a bytearray, it gives up its bytes without a copy
+    for offset, piece in (each for each in pieces if each[1]):
+        if offset + len(piece) > layout.size:
             raise Error(f"something is placed at {offset:#x}, beyond the end of the cubin", "restore its `at=`")
-        image[offset : offset + len(piece)] = piece
-    return bytes(image)
+        image.seek(offset)
+        image.write(piece)
+    return image.getvalue()

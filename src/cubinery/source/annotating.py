@@ -30,7 +30,7 @@ def comment(text: str) -> str:
 
 
 def _encoded(texts: dict[int, str]) -> dict[int, bytes]:
-    return {index: text.encode() for index, text in texts.items()}
+    return dict(zip(texts, map(str.encode, texts.values()), strict=True))
 
 
 class Annotations(NamedTuple):
@@ -56,7 +56,7 @@ class Annotator:
         from cubinery.analysis.addresses import Addresses
 
         addresses = Addresses(function, self._target, self._references[function.code])
-        return {index: label.encode() for index, (label, _) in addresses.operands.items()}, addresses
+        return _encoded(addresses.operands), addresses
 
     def of(self, function: ElfFunction) -> Annotations:
         if function.registers > 255 or function.barriers > 16:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from itertools import groupby
 
 from cubinery.analysis.labels import JUMP_TABLE_BANK, Labels
 from cubinery.binary.attributes import WORDS, Id
@@ -25,6 +27,7 @@ from cubinery.source.directives import AUTO, quote, spell_member, spell_name, sp
 from cubinery.source.spelling import attribute_line, relocation_name
 
 _BYTES_PER_LINE = 48
+_ROW = len(_NO_DATA := bytes(_BYTES_PER_LINE).hex(" ", -4))
 _BANNER = """
 // The rest describes the file as it was, so that no byte is lost. It needs no editing:
 // the assembler lays it out again, and brings it in line with the functions above.
@@ -34,11 +37,11 @@ _FLAGS = [(flag.name, int(flag)) for flag in SectionFlag]
 
 def _options(**options: int | str | None) -> str:
     """The options that are not zero or empty."""
-    return "".join(
-        f", {key}={spell_number(value) if isinstance(value, int) else value}" for key, value in options.items() if value
-    )
+    given = [(key, spell_number(it) if isinstance(it, int) else it) for key, it in options.items() if it]
+    return "".join([f", {key}={text}" for key, text in given])
 
 
+@cache
 def _flags(flags: int) -> str:
     rest = flags & ~sum(bit for _, bit in _FLAGS)
     return "|".join([*(f"{name}" for name, bit in _FLAGS if flags & bit), *([hex(rest)] if rest else [])])
@@ -47,14 +50,13 @@ def _flags(flags: int) -> str:
 def _bytes(data: bytes) -> Iterator[str]:
     body = data.rstrip(b"\0")
     body = body if len(data) - len(body) >= 16 else data
-    zeros = 0
-    for at in range(0, len(body), _BYTES_PER_LINE):
-        row = body[at : at + _BYTES_PER_LINE]
-        if len(row) == _BYTES_PER_LINE and not any(row):
-            zeros += len(row)
+    text, zeros = body.hex(" ", -4), 0
+    for is_empty, rows in groupby([text[at : at + _ROW] for at in range(0, len(text), _ROW + 1)], _NO_DATA.__eq__):
+        if is_empty:
+            zeros = _BYTES_PER_LINE * len(list(rows))
             continue
         yield from [f"    .zero {zeros}"] if zeros else []
-        yield f'    .bytes "{row.hex(" ", -4)}"'
+        yield '    .bytes "' + '"\n    .bytes "'.join(rows) + '"'
         zeros = 0
     if zeros := zeros + len(data) - len(body):
         yield f"    .zero {zeros}"

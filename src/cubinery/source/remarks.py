@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from heapq import heappop, heappush
 from typing import TYPE_CHECKING
@@ -33,25 +34,25 @@ def loop_remarks(addresses: Addresses) -> Iterator[tuple[int, int, int]]:
     A backward branch closes a loop if its target leads to it by going only forwards. So the way back from code that
     lies out of line does not, and nor does the branch to itself that ends a function.
     """
-    branches = addresses.branches.items()
-    heads = {at + it.distance // 16 for at, it in branches if it.distance < 0 and it.operation.flow == "jump"}
+    backward = {at: it for at, it in addresses.branches.items() if it.distance < 0}
+    heads = {at + it.distance // 16 for at, it in backward.items() if it.operation.flow == "jump"}
     arriving, lasts, reaching = {head: 1 << bit for bit, head in enumerate(heads)}, dict[int, int](), 0
     bits, waiting = dict(arriving), sorted(heads)
-    first, last = min(heads, default=0), max((at for at, it in branches if it.distance < 0), default=-1)
-    for at, branch in [(at, it) for at, it in branches if first <= at <= last]:
+    places = list(addresses.branches)
+    for at in places[bisect_left(places, min(heads, default=0)) : bisect_right(places, max(backward, default=-1))]:
         while waiting and waiting[0] <= at:
             reaching |= arriving.pop(heappop(waiting))
-        if not reaching or branch.operation.flow in ("", "call"):
+        if not reaching or (flow := (branch := addresses.branches[at]).operation.flow) in ("", "call"):
             continue
         to = at + branch.distance // 16
-        if branch.operation.flow == "jump" and "DIV" not in branch.operation.modifiers:
+        if flow == "jump" and "DIV" not in branch.operation.modifiers:
             if to > at:
                 if to not in arriving:
                     heappush(waiting, to)
                 arriving[to] = arriving.get(to, 0) | reaching
             elif reaching & bits.get(to, 0):
                 lasts[to] = at
-        if not branch.may_go_on and branch.operation.flow != "table":
+        if not branch.may_go_on and flow != "table":
             reaching = 0
     ends: list[int] = []
     for head, last in sorted(lasts.items()):

@@ -36,7 +36,7 @@ def relocation_name(number: int) -> str:
 
 def checksum(code: bytes, *counts: int) -> int:
     """Tells whether a function, or a whole cubin, has been edited."""
-    return zlib.crc32(code + repr(counts).encode()) if counts else zlib.crc32(code)
+    return zlib.crc32(repr(counts).encode() if counts else b"", zlib.crc32(code))
 
 
 def reference_names(elf: Elf) -> dict[Section | Symbol, str]:

@@ -59,7 +59,8 @@ class Lifted:
         instructions = [
             Instr(word, 0, True, origin=16 * at) for at, word in enumerate(self._words[: self._padding_start])
         ]
-        for index, (label, field) in addresses.operands.items():
+        for index, label in addresses.operands.items():
+            field = addresses.field_of(index)
             instructions[index].word &= ~field.mask
             instructions[index].reference = LabelRef(*_split(label), field)
         for offset in addresses.places:
