@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, cached_property
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from cubinery.analysis.labels import JUMP_TABLE_BANK, PLACES, START, Labels
-from cubinery.arch.forms import GUARD_MASK, Field
+from cubinery.arch.forms import Field
 from cubinery.arch.target import Target
 from cubinery.arch.units import Operation
 from cubinery.binary.attributes import WORDS, Id, records
@@ -25,28 +25,30 @@ from cubinery.isa.shapes import shapes_of, target_field
 
 _BRANCH_FAMILY = re.compile(rb"[\x40-\x5f\xce]")  # the low byte of each opcode that can hold or take an address
 _MOVE_FAMILY = re.compile(rb"[\x02\x24\x82]")  # the low byte of MOV, IMAD.MOV and UMOV
-_IMAD = 0x24
 _REACH = 256  # how many instructions before its call a return address is looked for
 _STATEMENT_BYTES = 13  # of a word. Its control code and its reuse flags come after these
 _TAKING = "takes_address"
 
 
 class _Branch(NamedTuple):
-    operation: Operation
     field: Field | None  # that holds a code address
     distance: int  # from the instruction to that
+    operation: Operation
     base: Register | None  # that is added to it
     may_go_on: bool  # to the next instruction
     is_plain: bool  # it only names a place, as a jump or a BSSY does
 
 
 class _Move(NamedTuple):
-    destination: Register
+    field: Field | None  # that holds the number. None if it is no move of one
     number: int
-    field: Field
+    destination: Register | None
 
 
-def _first_of_its_kind(machine: Target, word: int) -> _Branch:
+_Kind = TypeVar("_Kind", _Branch, _Move)
+
+
+def _branch(machine: Target, word: int) -> _Branch:
     """Without its distance."""
     effects = effects_table(machine).of[word]
     field, base = target_field(effects.layout) if effects.layout else None, None
@@ -55,40 +57,43 @@ def _first_of_its_kind(machine: Target, word: int) -> _Branch:
         base = last.base if isinstance(last, operands.CodeAddress) else last if isinstance(last, Register) else None
     base = base if base and base.file in ("R", "UR") else None
     is_plain = bool(field) and effects.operation.flow in ("jump", "") and _TAKING not in effects.operation.traits
-    return _Branch(effects.operation, field, 0, base, not effects.runs or effects.is_conditional, is_plain)
+    return _Branch(field, 0, effects.operation, base, not effects.runs or effects.is_conditional, is_plain)
 
 
-def _move(machine: Target, word: int) -> _Move | None:
+def _move(machine: Target, word: int) -> _Move:
+    """Without its number."""
     effects = effects_table(machine).of[word & STATEMENT]
-    if "move" not in effects.operation.traits or not effects.layout:
-        return None
-    match operands_of(effects.layout, word):
-        case [Register() as to, Immediate(int(number))] | [
-            Register() as to,
-            Register(base=None),
-            Register(base=None),
-            Immediate(int(number)),
-        ] if number >= 0:
-            [term] = shapes_of(effects.layout)[-1].terms
-            return _Move(to, number, effects.layout.form.fields[term.field])
-    return None
+    if "move" in effects.operation.traits and effects.layout:
+        match operands_of(effects.layout, word):
+            case [Register() as to, Immediate(int())] | [
+                Register() as to,
+                Register(base=None),
+                Register(base=None),
+                Immediate(int()),
+            ]:
+                [term] = shapes_of(effects.layout)[-1].terms
+                return _Move(effects.layout.form.fields[term.field], 0, to)
+    return _Move(None, 0, None)
 
 
 @cache
-def _decoded(machine: Target) -> tuple[Memo[bytes, _Branch], Memo[bytes, _Move | None]]:
-    layout_of, kinds = codec(machine).decoder.layout, dict[tuple[int, int], _Branch]()
+def _decoded(machine: Target, first_of_its_kind: Callable[[Target, int], _Kind]) -> Memo[bytes, _Kind]:
+    """Many statements differ only in the value of their `field`."""
+    layout_of, masks, kinds = codec(machine).decoder.layout, dict[int, int](), dict[tuple[int, int], _Kind]()
 
-    def branch(statement: bytes) -> _Branch:
-        """Many differ only in their distance."""
+    def decode(statement: bytes) -> _Kind:
         word = int.from_bytes(statement, "little")
-        key = id(layout := layout_of(word)), word & GUARD_MASK
-        if not (known := kinds.get(key)) or known.operation.flow not in ("jump", ""):
-            known = kinds[key] = _first_of_its_kind(machine, word)
-        if not layout or not (field := known.field):
+        layout = id(layout_of(word))
+        if (key := (layout, word & ~masks.get(layout, 0))) not in kinds:
+            first = first_of_its_kind(machine, word)
+            key = layout, word & ~masks.setdefault(layout, first.field.mask if first.field else 0)
+            kinds[key] = first
+        known: _Kind = kinds[key]
+        if not (field := known.field):
             return known
-        return _Branch(known.operation, field, values.integer(field, field.extract(word), 0), *known[3:])
+        return type(known)._make((field, values.integer(field, field.extract(word), 0), *known[2:]))
 
-    return Memo(branch), Memo(lambda word: _move(machine, int.from_bytes(word, "little")))
+    return Memo(decode)
 
 
 class Addresses(Labels):
@@ -96,7 +101,8 @@ class Addresses(Labels):
 
     def __init__(self, function: ElfFunction, machine: Target, relocations: Iterable[Reference]) -> None:
         self.function, code = function, function.code.data
-        branches, self._moves = _decoded(machine)
+        branches: Memo[bytes, _Branch] = _decoded(machine, _branch)
+        self._moves: Memo[bytes, _Move] = _decoded(machine, _move)
         self.branches = {
             (at := each.start()): branches[code[16 * at : 16 * at + _STATEMENT_BYTES]]
             for each in _BRANCH_FAMILY.finditer(code[::16])
@@ -111,7 +117,6 @@ class Addresses(Labels):
         super().__init__(size, {16 * at for at, each in others if each.operation.flow == "call"})
         self.places.update(targets.values())
         self.operands = dict(zip(targets, map(PLACES.__getitem__, targets.values()), strict=True))
-        self._move_fields: dict[int, Field] = {}
         self.exits: list[int] = []
         self.indirect: dict[int, list[str]] = {}  # by its offset, where a branch through a table can go
         self._entries = {symbol.value for symbol in function.symbols if symbol.type == SymbolType.FUNC}
@@ -122,7 +127,9 @@ class Addresses(Labels):
 
     def field_of(self, index: int) -> Field:
         """That holds the address of one of the `operands`."""
-        return (index in self.branches and self.branches[index].field) or self._move_fields[index]
+        field = (self.branches.get(index) or self._move_at(index)).field
+        assert field
+        return field
 
     def lists_exits(self, attribute: Attribute) -> bool:
         """Whether an attribute can simply be worked out again."""
@@ -160,7 +167,7 @@ class Addresses(Labels):
                 self.boundary(symbol.value + symbol.size)
 
     def _label_branch(self, index: int, branch: _Branch) -> None:
-        operation, field, distance, base, *_ = branch
+        field, distance, operation, base, *_ = branch
         target, takes_address = 16 * index + distance, _TAKING in operation.traits
         if operation.flow == "table":
             if field and not target and 16 * index in self._served:
@@ -180,25 +187,27 @@ class Addresses(Labels):
         elif takes_address and not field:
             self._label_distance(index)
 
+    def _move_at(self, index: int) -> _Move:
+        return self._moves[self.function.code.data[16 * index : 16 * index + _STATEMENT_BYTES]]
+
     @cached_property
-    def _loads(self) -> defaultdict[bytes, list[int]]:
-        """What may be a move, by the bytes that may be its number: those from bit 32, or from 24 in a wide one."""
-        loads, code = defaultdict[bytes, list[int]](list), self.function.code.data
-        for match in _MOVE_FAMILY.finditer(code[::16]):
-            at = 16 * (index := match.start())
-            loads[code[at + 4 : at + 8]].append(index)
-            if code[at] != _IMAD:
-                loads[code[at + 3 : at + 7]].append(index)
+    def _all_loads(self) -> defaultdict[int, list[int]]:
+        """By their numbers."""
+        loads = defaultdict[int, list[int]](list)
+        for index in map(re.Match.start, _MOVE_FAMILY.finditer(self.function.code.data[::16])):
+            if (move := self._move_at(index)).field:
+                loads[move.number].append(index)
         return loads
 
-    def _loads_of(self, number: int, start: int, end: int) -> list[tuple[int, _Move]]:
-        """The instructions in a range that put `number` in a register."""
-        places = dict.fromkeys(at for at in self._loads[number.to_bytes(4, "little")] if start <= at < end)
-        moves = ((at, self._moves[self.function.code.data[16 * at : 16 * at + _STATEMENT_BYTES]]) for at in places)
-        return [(at, move) for at, move in moves if move and move.number == number]
-
-    def _substitute(self, load: tuple[int, _Move], label: str) -> None:
-        self.operands[load[0]], self._move_fields[load[0]] = label, load[1].field
+    def _loads_of(self, number: int, start: int, end: int) -> list[int]:
+        """The instructions in a range that put `number` in a register: from bit 32, or from 24 in a wide one."""
+        if end - start > _REACH:
+            return [index for index in self._all_loads[number] if start <= index < end]
+        code, digits, places, at = self.function.code.data, number.to_bytes(4, "little"), {}, 16 * max(start, 0)
+        while (at := code.find(digits, at + 1, 16 * end)) >= 0:
+            if at & 15 in (3, 4) and _MOVE_FAMILY.match(code, at & ~15):
+                places[at >> 4] = self._move_at(at >> 4)
+        return [index for index, move in places.items() if move.field and move.number == number]
 
     @cached_property
     def _link_registers(self) -> set[str]:
@@ -209,9 +218,9 @@ class Addresses(Labels):
         back = 16 * call + 16
         loads = self._loads_of(back, call - _REACH, call) or self._loads_of(back, 0, self.size if is_subroutine else 0)
         if len(loads) > 1:  # one may be a constant that happens to be equal
-            loads = [each for each in loads if str(each[1].destination) in self._link_registers] or loads
+            loads = [each for each in loads if str(self._move_at(each).destination) in self._link_registers] or loads
         if len(loads) == 1:
-            self._substitute(loads[0], self.return_address(back))
+            self.operands[loads[0]] = self.return_address(back)
         elif loads or is_subroutine:
             self.pin(16 * call, "a call's return address is not loaded by exactly one MOV")
 
@@ -221,8 +230,8 @@ class Addresses(Labels):
         call = min((at // 16 for at in self.calls if at > 16 * index), default=0)
         own, back = (self._loads_of(offset, start, call) for offset in (16 * index, 16 * call + 16))
         if len(own) == len(back) == 1:
-            self._substitute(own[0], self.instruction(16 * index))
-            self._substitute(back[0], self.return_address(16 * call + 16))
+            self.operands[own[0]] = self.instruction(16 * index)
+            self.operands[back[0]] = self.return_address(16 * call + 16)
         else:
             self.pin(16 * index, "a LEPC takes an address whose use was not found")
 

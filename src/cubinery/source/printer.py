@@ -32,7 +32,6 @@ if TYPE_CHECKING:
 
 _TARGET, _RAW, _BANK_ZERO_TEXT = TARGET.encode(), RAW.encode(), b"c[0x0]"
 _BANK_ZERO = re.compile(rb" ?\[(0x[0-9a-f]+)\]")  # what follows that
-_LAST_NUMBER = re.compile(rb"(?: -?0x[0-9a-f]+)?(?= \{| ;)")
 _AHEAD = 4  # functions that are decoded while the other processes start
 _CODE_WIDTH = 84  # where a comment on an instruction starts, if there is room
 
@@ -47,8 +46,11 @@ def _put_labels(lines: list[bytes], operands: dict[int, bytes]) -> None:
     for index, label in operands.items():
         line = lines[index]
         lines[index] = line.replace(_TARGET, label)
-        if len(lines[index]) == len(line) and _RAW not in line:
-            lines[index] = _LAST_NUMBER.sub(b" " + label, line, 1)
+        if len(lines[index]) == len(line) and _RAW not in line:  # it takes the place of a last number, if there is one
+            statement, brace, annotations = line[:-2].partition(b" {")
+            start, _, last = statement.rpartition(b" ")
+            start = start if last.startswith((b"0x", b"-0x")) else statement
+            lines[index] = b"%b %b%b%b ;" % (start, label, brace, annotations)
 
 
 class _Decoded(NamedTuple):
