@@ -62,14 +62,14 @@ def waits(flow):
 
 
 def both_sides(flow):
-    return Divergence(flow).may_be_on_both_sides(by_lane=False), any(
+    return Divergence(flow).may_be_on_both_sides(lambda _: False), any(
         it.on_both_sides for it in Divergence(flow).splits()
     )
 
 
 def by_lane(flow):
     found = any(each.on_both_sides and each.is_by_lane for each in Divergence(flow).splits())
-    return Divergence(flow).may_be_on_both_sides(by_lane=True), found
+    return Divergence(flow).may_be_on_both_sides(lambda _: True), found
 
 
 def reuse(flow):
@@ -94,3 +94,17 @@ def stalls(flow):
 def test_a_bound_doubts_whatever_its_analysis_finds(arch, verdicts):
     counts = Counter(map(verdicts, damaged(arch)))
     assert not counts[False, True] and counts[True, True] and counts[False, False]
+
+
+@pytest.mark.parametrize(("file", "arch"), [("generic.cu", "sm_120"), ("asynchronous.cu", "sm_90a")])
+def test_the_bound_on_waits_agrees_on_early_predicates_and_warpgroup_mmas_without_any_one_wait(file, arch):
+    counts = Counter()
+    for function in functions_of(reader.read(built(file, arch))):
+        flow = flow_of(function, target(arch))
+        counts[waits(flow)] += 1
+        for at, word in enumerate(flow.words):
+            mutants = [word & ~(1 << CONTROL_LOW + 11 + board) for board in range(6)]
+            mutants += [word & CONTROL_MASK | NOP] * ("DEPBAR" in flow.effects[at].operation.name)
+            for each in set(mutants) - {word}:
+                counts[waits(Flow([*flow.words[:at], each, *flow.words[at + 1 :]], flow.target, flow.tables))] += 1
+    assert counts.keys() == {(True, True), (False, False)}

@@ -8,7 +8,7 @@ from operator import attrgetter
 from typing import Any
 
 from cubinery.analysis import event_walks
-from cubinery.analysis.event_walks import CELLS, GIVEN_UP, MOST_MET, Walks
+from cubinery.analysis.event_walks import CELLS, CLOSES_GROUP, EVENTS_EACH, GIVEN_UP, MOST_MET, Walks
 from cubinery.analysis.flow import Flow
 from cubinery.analysis.in_flight import BEFORE_NEXT, hasty_in, tested_by
 from cubinery.arch.forms import union
@@ -16,6 +16,7 @@ from cubinery.arch.timing import Trust, timing
 from cubinery.arch.units import SPACES, Operation, checked_effects
 from cubinery.isa.effects import FILES, SIDE_EFFECTS
 from cubinery.isa.memo import Memo
+from cubinery.isa.waits import closes_group
 from cubinery.native.standalone import record_of, standalone
 
 _AS_CELLS = Memo[int, bytes](lambda registers: registers.to_bytes(8 * CELLS, "little"))
@@ -29,8 +30,10 @@ def _kind(flow: Flow, operation: Operation, trust: Trust, queues: dict[str, int]
     yield from (queues.get(each.name, 0) for each in places)
     yield from (union(queues.get(name, 0) for name in each.behind) for each in places)
     yield operation.unit.variable
+    yield places[True].name == "warpgroup"
     yield (operation.effect & sum(checked_effects()) if operation.is_fence else 0) << SIDE_EFFECTS - _LAST_CELL
     yield (operation.awaits << SIDE_EFFECTS | BEFORE_NEXT) >> _LAST_CELL
+    yield FILES["P"] >> _LAST_CELL if "early_predicate" in operation.traits else 0
     yield {"": 0, "arrives": 0, "waits": _NOT_GLOBAL}.get(operation.barrier, _ANY_ACCESS)
     is_global = (operation.loads | operation.stores) & SPACES["global"]
     yield (_ANY_ACCESS if is_global else _ANY_ACCESS | _NOT_GLOBAL) if operation.unit.operands == "memory" else 0
@@ -40,8 +43,7 @@ def _is_unusual(flow: Flow) -> bool:
     """Whether it has something that the walks do not know."""
     effects = flow.effects
     return (
-        any(each.unit.results == "warpgroup" for each in flow.operations)
-        or any(effects[at].writes & FILES["P"] for at in flow.places_of(lambda each: "early_predicate" in each.traits))
+        any(not flow.codes[at] & 0x1F for at in flow.places_of(lambda each: each.unit.results == "warpgroup"))
         or any(not effects[at].runs for at in flow.places_of(lambda each: each.effect and not each.unit.variable))
         or bool(hasty_in(flow))
     )
@@ -71,7 +73,10 @@ def _columns(flow: Flow, trust: Trust) -> dict[str, Any]:
     }
     columns = {"kinds": kinds, "kind_of": kind_of, "tested": tested, "jumps": jumps, "targets": targets}
     rooms = {name: bytearray(16 * count + 16) for name in ("seen_by", "seen_with", "stack")}
-    return sets | columns | rooms | {"codes": array("i", flow.codes)}
+    codes = array("i", flow.codes)
+    for at in flow.places_of(lambda each: each.unit.name == "warpgroup_mma"):
+        codes[at] |= CLOSES_GROUP * closes_group(effects[at])
+    return sets | columns | rooms | {"codes": codes}
 
 
 def is_all_awaited(flow: Flow, trust: Trust) -> bool:
@@ -83,7 +88,7 @@ def is_all_awaited(flow: Flow, trust: Trust) -> bool:
         found := standalone(event_walks.walk_all)(record_of(Walks, count=len(effects), met=met, **columns))
     ) == GIVEN_UP:
         return False
-    pairs = ((met[2 * at] // 2, met[2 * at + 1]) for at in range(found))
+    pairs = ((met[2 * at] // EVENTS_EACH, met[2 * at + 1]) for at in range(found))
     return all(
         (guard := effects[index].guard) and guard == -effects[event].guard and flow.keeps(abs(guard), event, index)
         for event, index in pairs

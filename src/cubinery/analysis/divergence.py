@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, cached_property
 from typing import NamedTuple
 
@@ -21,6 +21,7 @@ from cubinery.analysis.flow import Flow, solve
 from cubinery.analysis.sides import SidesBefore, gathers
 from cubinery.analysis.uniformity import Varying, advance, may_hold_lane_bits
 from cubinery.arch.forms import union
+from cubinery.arch.units import Operation
 from cubinery.isa.effects import FILES, Effects
 
 REJOIN = "put the branch between .converge and .endconverge, or BSSY and BSYNC"
@@ -122,20 +123,23 @@ class Divergence:
         self._callee = cache(self._summary)
         self._wide = [at for at in self._marks if flow.effects[at].operation.traits & _WARP_WIDE]
 
-    def may_be_on_both_sides(self, *, by_lane: bool) -> bool:
-        """False if no split is `on_both_sides`; or, with `by_lane`, is that too. It is far quicker than `splits`."""
+    def may_be_on_both_sides(self, needs_lane: Callable[[Operation], bool]) -> bool:
+        """False if no split is `on_both_sides`, not counting those that are not `is_by_lane` at an operation which
+        `needs_lane`. It is far quicker than `splits`."""
         flow, wide = self._flow, set(self._wide)
         if not wide:
             return False
         regrouping = sorted(at for at in self._marks if at not in wide or gathers(flow.effects[at]))
         search, forks = SidesBefore(flow, self._sources, regrouping, self._barrier), set[int]()
-        for index in {search.stretch_of(at): at for at in wide}.values():
+        places = {(search.stretch_of(at), needs_lane(flow.effects[at].operation)): at for at in wide}
+        for (_, by_lane), index in places.items():
             counts = Counter(branch for branch, _ in search.sides(index))
-            forks |= {
-                branch for branch, count in counts.items() if count > 1 and flow.effects[branch].reads & ~_UNIFORM
-            }
+            own = {branch for branch, count in counts.items() if count > 1 and flow.effects[branch].reads & ~_UNIFORM}
+            if own and not by_lane:
+                return True
+            forks |= own
         return search.is_spent or any(
-            not by_lane or may_hold_lane_bits(flow, self._sources, at, flow.effects[at].reads) for at in forks
+            may_hold_lane_bits(flow, self._sources, at, flow.effects[at].reads) for at in forks
         )
 
     def splits(self) -> Iterator[Split]:

@@ -6,7 +6,9 @@ from cubinery.native.kinds import Array, Int32, NativeRecord
 
 CELLS, MOST_MET = 9, 512  # of a set of registers; and the most pairs that are noted
 GIVEN_UP = -1
-_LANE, _LEVELS = 0x0101010101010101, 0x3F3F3F3F3F3F3F3F
+CLOSES_GROUP = 1 << 24  # in a code, in place of a write board
+_READING, _WRITING, _EARLY_PREDICATE, EVENTS_EACH = 0, 1, 2, 4
+_LANE, _LEVELS, _GROUPS = 0x0101010101010101, 0x7F7F7F7F7F7F7F7F, 0x40
 _STEPS_EACH = 400
 
 
@@ -18,8 +20,10 @@ class WalkedOperation(NativeRecord):
     behind_operands: int
     behind_results: int
     is_variable: int
-    effect: int  # as the last cell of a set of registers has these two
+    accumulates: int  # the next in its queue may read its results at once
+    effect: int  # as the last cell of a set of registers has these three
     awaits: int
+    early: int  # the predicates, if it has written them once it has read its operands
     drains: int  # a barrier ends the reading of those whose `drained_by` has one of these bits
     drained_by: int
 
@@ -38,14 +42,15 @@ class Walks(NativeRecord):
     seen_by: Array[Int32]  # the last walk that has jumped there,
     seen_with: Array[int]  # and with what proof
     stack: Array[int]
-    met: Array[Int32]  # pairs of an event, as twice its index and whether it writes, and an instruction
+    met: Array[Int32]  # pairs of an event, of which each instruction has EVENTS_EACH, and an instruction
     found: int
     steps: int
 
 
 def _raised(code: int, writes: int) -> int:
     """The boards of a control code that hold until an instruction has written, or has read."""
-    return (1 << (code >> 5 & 7) | (1 - writes) << (code >> 8 & 7)) & 0x3F
+    on_write = _GROUPS if code & CLOSES_GROUP else 1 << (code >> 5 & 7) & 0x3F
+    return on_write | (1 - writes) << (code >> 8 & 7) & 0x3F
 
 
 def _is_issuing(walks: Walks, index: int) -> bool:
@@ -53,25 +58,32 @@ def _is_issuing(walks: Walks, index: int) -> bool:
     return walks.codes[index] & 0x1F != 0 and (kind.is_variable != 0 or kind.effect != 0)
 
 
-def _overlap(one: Array[int], first: int, other: Array[int], second: int) -> int:
-    both = 0
-    for cell in range(CELLS):
+def _overlap(one: Array[int], first: int, other: Array[int], second: int, skipped: int) -> int:
+    """`skipped` is of the last cell."""
+    both = one[CELLS * first + CELLS - 1] & other[CELLS * second + CELLS - 1] & ~skipped
+    for cell in range(CELLS - 1):
         both |= one[CELLS * first + cell] & other[CELLS * second + cell]
     return both
 
 
-def _meets(walks: Walks, event: int, writes: int, index: int, is_behind: int) -> int:
-    if not writes:
-        return 0 if is_behind else _overlap(walks.late_reads, event, walks.writes, index)
-    effect = walks.kinds[walks.kind_of[event]].effect & walks.kinds[walks.kind_of[index]].awaits
-    overwritten = 0 if is_behind else _overlap(walks.writes, event, walks.writes, index)
-    return effect | overwritten | _overlap(walks.writes, event, walks.reads, index)
+def _meets(walks: Walks, event: int, part: int, index: int, is_behind: int) -> int:
+    own, last = walks.kinds[walks.kind_of[event]], CELLS * index + CELLS - 1
+    if part == _EARLY_PREDICATE:
+        return own.early & walks.writes[CELLS * event + CELLS - 1] & (walks.reads[last] | walks.writes[last])
+    if part == _READING:
+        return 0 if is_behind else _overlap(walks.late_reads, event, walks.writes, index, 0)
+    if is_behind and own.accumulates:
+        return 0
+    effect = own.effect & walks.kinds[walks.kind_of[index]].awaits
+    overwritten = 0 if is_behind else _overlap(walks.writes, event, walks.writes, index, own.early)
+    return effect | overwritten | _overlap(walks.writes, event, walks.reads, index, own.early)
 
 
-def _walk(walks: Walks, event: int, writes: int) -> bool:
+def _walk(walks: Walks, event: int, part: int) -> bool:
     """False if it has given up."""
-    own, stack, number = walks.kinds[walks.kind_of[event]], walks.stack, 2 * event + writes
-    queue, drained_by = own.results_queue if writes else own.operands_queue, 0 if writes else own.drained_by
+    own, stack, number = walks.kinds[walks.kind_of[event]], walks.stack, EVENTS_EACH * event + part
+    writes, drained_by = part & _WRITING, own.drained_by if part == _READING else 0
+    queue = own.results_queue if writes else own.operands_queue if part == _READING else 0
     index, proof, depth, goes_on = event, _raised(walks.codes[event], writes), 0, True
     while goes_on or depth:
         if goes_on and walks.jumps[index]:
@@ -98,7 +110,7 @@ def _walk(walks: Walks, event: int, writes: int) -> bool:
         if goes_on:
             other = walks.kinds[walks.kind_of[index]]
             is_behind = queue & (other.behind_results if writes else other.behind_operands)
-            if _meets(walks, event, writes, index, is_behind):
+            if _meets(walks, event, part, index, is_behind):
                 walks.met[2 * walks.found], walks.met[2 * walks.found + 1] = number, index
                 walks.found += 1
             goes_on = walks.tested[index] & proof == 0
@@ -116,9 +128,12 @@ def walk_all(walks: Walks) -> int:
         walks.seen_by[index] = 0
     for index in range(walks.count):
         if _is_issuing(walks, index):
-            has_result = _overlap(walks.writes, index, walks.writes, index) | walks.kinds[walks.kind_of[index]].effect
-            if has_result and not _walk(walks, index, 1):
+            kind = walks.kinds[walks.kind_of[index]]
+            has_result = _overlap(walks.writes, index, walks.writes, index, kind.early) | kind.effect
+            if has_result and not _walk(walks, index, _WRITING):
                 return GIVEN_UP
-            if _overlap(walks.late_reads, index, walks.late_reads, index) and not _walk(walks, index, 0):
+            if _overlap(walks.late_reads, index, walks.late_reads, index, 0) and not _walk(walks, index, _READING):
+                return GIVEN_UP
+            if kind.early and not _walk(walks, index, _EARLY_PREDICATE):
                 return GIVEN_UP
     return walks.found

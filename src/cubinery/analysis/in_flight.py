@@ -14,7 +14,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container
 from functools import partial
-from itertools import pairwise
+from itertools import compress
 from typing import NamedTuple
 
 from cubinery.analysis.flow import Flow, solve
@@ -60,11 +60,10 @@ def tested_by(effects: Effects, word: int) -> int:
 
 def hasty_in(flow: Flow) -> set[int]:
     """The instructions whose board the next one waits for, a cycle before it rises."""
-    return {
-        at
-        for at, (code, following) in enumerate(pairwise(flow.codes))
-        if code & 15 == 1 and following >> 11 & ALL_BOARDS & (1 << (code >> 8 & 7) | 1 << (code >> 5 & 7))
-    }
+    codes = flow.codes
+    raised = {it: ALL_BOARDS & (1 << (it >> 8 & 7) | 1 << (it >> 5 & 7)) for it in set(codes) if it & 15 == 1}
+    places = compress(range(len(codes) - 1), map(raised.get, codes))
+    return {at for at in places if codes[at + 1] >> 11 & raised[codes[at]]}
 
 
 def joined(one: Pending, other: Pending) -> Pending:

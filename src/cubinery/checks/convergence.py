@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 from cubinery.analysis.divergence import REJOIN, Divergence, Split
 from cubinery.analysis.flow import Flow
+from cubinery.arch.units import Operation
 from cubinery.checks.faults import Violation
 
 _NAME_LANES = "move it to where the warp has rejoined, or name its lanes with WARPSYNC just before it"
@@ -21,6 +22,10 @@ def _is_compiled(flow: Flow, is_kernel: bool) -> bool:
     return not is_kernel or any(each.writes == 1 << 1 for each in flow.effects[start : start + 1])
 
 
+def _is_promised(operation: Operation) -> bool:
+    return "never_promised" not in operation.traits
+
+
 def _has_lost_a_barrier(flow: Flow) -> bool:
     signs = {"BSSY": 1, "BSYNC": -1}
     return sum(signs.get(each.mnemonic, 0) * len(places) for each, places in flow.operations.items()) != 0
@@ -30,14 +35,13 @@ def diverged_warps(flow: Flow, is_kernel: bool) -> Iterator[Violation]:
     """One finding for each branch and kind of instruction."""
     is_compiled, firsts = _is_compiled(flow, is_kernel), dict[tuple[int, bool, str], Split]()
     divergence, is_trusted = Divergence(flow), is_compiled and not _has_lost_a_barrier(flow)
-    is_promised = not any("never_promised" in each.traits for each in flow.operations)
-    if is_trusted and not divergence.may_be_on_both_sides(by_lane=is_promised):
+    if is_trusted and not divergence.may_be_on_both_sides(_is_promised):
         return
     for split in divergence.splits():
         mnemonic = flow.effects[split.instruction].operation.mnemonic
         firsts.setdefault((split.cause, split.on_both_sides, mnemonic), split)
     for index, cause, on_both_sides, is_by_lane in firsts.values():
-        if on_both_sides and (is_by_lane or "never_promised" in flow.effects[index].operation.traits or not is_trusted):
+        if on_both_sides and (is_by_lane or not _is_promised(flow.effects[index].operation) or not is_trusted):
             verb, severity = ("splits", "error") if is_by_lane and not is_compiled else ("may split", "warning")
             message = f"{{consumer}} works across the warp, which {{producer}} {verb} and nothing rejoins"
             yield Violation("diverged-warp", index, cause, message, REJOIN, severity)

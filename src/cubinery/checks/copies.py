@@ -10,16 +10,19 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import NamedTuple
 
 from cubinery.analysis.flow import Flow, solve
-from cubinery.analysis.in_flight import InFlight
+from cubinery.analysis.in_flight import ALL_BOARDS, InFlight
 from cubinery.arch.forms import bits_of, union
+from cubinery.arch.target import Target
 from cubinery.arch.timing import Trust
 from cubinery.arch.units import SPACES
 from cubinery.checks.faults import Violation
 from cubinery.isa.control import NO_SCOREBOARD
-from cubinery.isa.effects import FIRST
+from cubinery.isa.effects import FIRST, STATEMENT, effects_table
+from cubinery.isa.memo import Memo
 from cubinery.isa.operands import Address, first_of
 
 _LEVELS = int("01" * 65, 16)  # the bits of a proof that belong to board 0
@@ -62,23 +65,30 @@ def _merged(groups: Iterable[tuple[int, _Copies]]) -> dict[int, _Copies]:
     return result
 
 
+@cache
+def _addresses_on(machine: Target) -> Memo[int, _Address]:
+    def address_of(word: int) -> _Address:
+        effects = effects_table(machine).of[word]
+        address = first_of(Address, effects.layout, word)
+        assert address
+        base = union(1 << FIRST[each.file] + each.base for each in address.registers if each.base is not None)
+        size = _WIDEST if "matrix_access" in effects.operation.traits else effects.operation.access_bytes  # a row
+        return _Address(base, address.scale, address.offset, size)
+
+    return Memo(address_of)
+
+
 def _address(flow: Flow, index: int) -> _Address:
-    effects = flow.effects[index]
-    address = first_of(Address, effects.layout, flow.words[index])
-    assert address
-    base = union(1 << FIRST[each.file] + each.base for each in address.registers if each.base is not None)
-    size = _WIDEST if "matrix_access" in effects.operation.traits else effects.operation.access_bytes  # a row
-    return _Address(base, address.scale, address.offset, size)
+    return _addresses_on(flow.target)[flow.words[index] & STATEMENT]
 
 
 def _having(trait: str, flow: Flow) -> list[int]:
-    return [at for at, each in enumerate(flow.effects) if trait in each.operation.traits and each.runs]
+    return [at for at in flow.places_of(lambda each: trait in each.traits) if flow.effects[at].runs]
 
 
 class _Pipeline:
     def __init__(self, flow: Flow) -> None:
-        self._flow, self._flight = flow, InFlight(flow, Trust.CLAIMED)
-        self._places = _having("async_copy", flow)
+        self._flow, self._places = flow, _having("async_copy", flow)
         self._addresses = {at: _address(flow, at) for at in (*self._places, *_having("shared_load", flow))}
         self._numbers = {at: number for number, at in enumerate(self._places)}
         self._using: defaultdict[int, int] = defaultdict(int)  # the copies whose address has a register
@@ -92,16 +102,20 @@ class _Pipeline:
                     1 << number
                 )
         self._bases = union(1 << register for register in self._using)
-        self._levels = (1 << max(union(self._flight.counted.values()).bit_length(), 8)) - 1
         self._has_other_stores = any(
             (each.stores & SPACES["shared"] and "async_copy" not in each.traits)
             or (each.unit.name in ("bulk", "other") and not each.rule)
-            for each in (effects.operation for effects in flow.effects)
+            for each in flow.operations
         )
         self._found: dict[int, tuple[bool, int]] = {}
 
     def early_reads(self) -> dict[int, tuple[bool, int]]:
         """For each, whether it is in doubt, and the copy."""
+        loads = self._addresses.keys() - self._numbers.keys()
+        if self._has_other_stores and not any(map(self._copies_to, loads)):
+            return {}
+        self._flight = InFlight(self._flow, Trust.CLAIMED)
+        self._levels = (1 << max(union(self._flight.counted.values()).bit_length(), 8)) - 1
         states = solve(self._flow.successors, {0: _State({}, False)}, self._block, _State.join)
         for start, state in states.items():
             self._block(start, state, is_final=True)
@@ -132,12 +146,16 @@ class _Pipeline:
         """DEPBAR counts only the groups that raise the board which it names."""
         return (proof | (proof & _LEVELS << board) << 8 | 1 << board) & self._levels
 
-    def _read(self, start: int, index: int, state: _State) -> None:
-        address, same = self._addresses[index], 0
-        for step in () if self._flow.effects[index].guard else (-1, 0, 1):
+    def _copies_to(self, load: int) -> int:
+        """Those that have its very address, if neither has a guard."""
+        address, same = self._addresses[load], 0
+        for step in () if self._flow.effects[load].guard else (-1, 0, 1):
             if near := self._near.get((address.base, address.offset // _WIDEST + step)):
                 same |= union(copies for each, copies in near.items() if each.overlaps(address))
-        certain = same & union(each.holding for each in state.copies.values())
+        return same
+
+    def _read(self, start: int, index: int, state: _State) -> None:
+        certain = self._copies_to(index) & union(each.holding for each in state.copies.values())
         may_be_filled = state.has_arrived or self._has_other_stores
         if certain or not may_be_filled:
             first, last = bisect_left(self._places, start), bisect_left(self._places, index)
@@ -157,27 +175,25 @@ def early_reads(flow: Flow) -> Iterator[Violation]:
         yield Violation("pending-copy", index, copy, message, hint, "warning" if is_doubtful else "")
 
 
-def _overtaken(flow: Flow, flight: InFlight, copy: int) -> int | None:
+def _overtaken(flow: Flow, copy: int) -> int | None:
     """A load of the copy's very target, shortly before it and with neither a wait nor padding between."""
-    target, waits = _address(flow, copy), flight.waits[copy]
+    target, waits = _address(flow, copy), flow.codes[copy] >> 11 & ALL_BOARDS
     for index in reversed(range(max(copy - _CLOSELY, 0), copy)):
         effects, is_load = flow.effects[index], "shared_load" in flow.effects[index].operation.traits
         if index + 1 in flow.blocks or effects.writes & target.base or (is_load and not effects.runs):
             break
         if is_load:
-            if waits >> flight.write_boards[index] & 1:  # and shared loads finish in order
+            if waits >> (flow.codes[index] >> 5 & 7) & 1:  # and shared loads finish in order
                 break
             if _address(flow, index).overlaps(target):
                 return index
-        waits |= flight.waits[index]
+        waits |= flow.codes[index] >> 11 & ALL_BOARDS
     return None
 
 
 def unpadded_copies(flow: Flow) -> Iterator[Violation]:
-    copies = _having("async_copy", flow)
-    flight = InFlight(flow, Trust.CLAIMED) if copies else None
-    for copy in copies:
-        if flight and (load := _overtaken(flow, flight, copy)) is not None:
+    for copy in _having("async_copy", flow):
+        if (load := _overtaken(flow, copy)) is not None:
             message = "{consumer} may overwrite what {producer} has not read yet"
             hint = "wait for that load; or put three `@!PT LDS RZ, [RZ]` between them, as ptxas does"
             yield Violation("unpadded-copy", copy, load, message, hint)

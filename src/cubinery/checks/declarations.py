@@ -97,12 +97,13 @@ def memory(flow: Flow, function: ElfFunction, banks: Mapping[int, int] | None) -
         return
     accesses = flow.places_of(lambda each: each.unit.pipe == "memory" and SPACES["shared"] in (each.loads, each.stores))
     shared = [at for at in accesses if flow.effects[at].runs]
-    if shared and any(each.mnemonic == "QSPC" for each in flow.operations):
+    is_declared = bool(function.section(".nv.shared."))
+    is_in_cluster = any(each.id == Id.CTA_PER_CLUSTER for each in function.attributes)
+    if shared and (is_in_cluster or not is_declared) and any(each.mnemonic == "QSPC" for each in flow.operations):
         shared = sorted(_without_space_test(flow).intersection(shared))
-    if shared and not function.section(".nv.shared."):
+    if shared and not is_declared:
         message = "{consumer} uses shared memory, and the kernel declares none"
         yield Violation("undeclared-shared", shared[0], None, message, "add .shared, with a size or as dynamic")
-    is_in_cluster = any(each.id == Id.CTA_PER_CLUSTER for each in function.attributes)
     if shared and is_in_cluster and not any("SR_CgaCtaId" in specials_of(each.layout) for each in flow.effects):
         message = "{consumer} is in a cluster, and the kernel never reads SR_CgaCtaId"
         yield Violation(
