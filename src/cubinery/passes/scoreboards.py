@@ -115,8 +115,8 @@ class Scoreboards:
         if not self._sorted or (first == last and event < index):
             return []
         if (first, last) not in self._detours:
-            inside = sorted(_reached(first, flow.successors, last) & _reached(last, flow.predecessors, first))
-            found = (at for start in inside for at in self._free_in(start, flow.blocks[start]))
+            inside = _reached(first, flow.successors, last) & _reached(last, flow.predecessors, first)
+            found = (at for start in sorted(inside - {first, last}) for at in self._free_in(start, flow.blocks[start]))
             self._detours[first, last] = list(islice(found, 1))
         return self._free_in(event + 1, flow.blocks[first]) or self._detours[first, last] or self._free_in(last, index)
 
