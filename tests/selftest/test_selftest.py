@@ -166,15 +166,15 @@ def test_the_whole_of_it_on_a_fake_driver(folder, monkeypatch):
     lines = [
         "import fake_driver, fake_graphs",
         "from cubinery.arch.chips import chip_named",
-        "from cubinery.runtime.costs import Costs",
+        "from cubinery.runtime.costs import WorkCosts",
         "fake_driver.pytest_configure()",
-        "fake_driver.state.costs = Costs(chip_named('H100'))",
+        "fake_driver.state.costs = WorkCosts(chip_named('H100'))",
     ]
     Path("sitecustomize.py").write_text("\n".join(lines))
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, [folder, ROOT, ROOT / "tests/helpers"])))
-    printed = run("selftest", "--quick", *(f"--step={name}" for name in OWN_STEPS), status=1).stdout
+    printed = run("selftest", "--quick", *(f"--step={name}" for name in OWN_STEPS)).stdout
     report = json.loads(Path("selftest.json").read_text())
-    assert [name for name, (status, _) in outcomes(report).items() if status == "failed"] == ["clusters"], printed
+    assert [name for name, (status, _) in outcomes(report).items() if status == "failed"] == [], printed
     assert (report["device"]["name"], report["software"]["driver"]) == ("Fake GPU", "13.0")
     run("selftest", "--replay", "selftest.json")
 
