@@ -17,7 +17,7 @@ from cubinery.toolchain.library import Entry, arch_in, found_of, located
 
 _MOST_LISTED = 12
 _MOST_SEARCHED_FOR_A_HINT = 300
-_BYTES_AHEAD = 64 << 20
+_BYTES_AHEAD = 16 << 20
 
 
 class Choice(NamedTuple):
