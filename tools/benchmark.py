@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
+from math import inf
 from pathlib import Path
 
 import click
@@ -52,6 +53,7 @@ def cubin_row(name: str, cubin: bytes, rounds: int) -> None:
         [nvidia.tool("nvdisasm"), "in.cubin"],
         [CUBINERY, "disasm", "in.cubin", "-o", "out.sass"],
         [CUBINERY, "asm", "out.sass", "-o", "out.cubin", "--no-check"],
+        [CUBINERY, "check", "in.cubin"],
     ]
     row(f"{name}: {len(cubin) / 1e6:.3g} MB, {count:,} instructions", commands, rounds)
     if Path("out.cubin").read_bytes() != cubin:
@@ -78,11 +80,6 @@ def kernel_row(cubin: cubinery.Cubin, name: str, rounds: int) -> None:
 
 
 def scheduling(cublas: Path, rounds: int) -> None:
-    cubin = largest(cublas, "sm_80").cubin()
-    count = sum(each.code_bytes for each in cubin.kernels) // 16
-    Path("in.cubin").write_bytes(bytes(cubin))
-    seconds = min(measure([CUBINERY, "check", "in.cubin"])[0] for _ in range(rounds))
-    click.echo(f"\n`check` on {count:,} instructions: {seconds:.2f} s, or {count / seconds:,.0f} a second.")
     click.echo(
         "\n| Instructions in the kernel | `check` | Control codes | The same, and reordering |\n|---|---|---|---|"
     )
@@ -99,9 +96,9 @@ def scheduling(cublas: Path, rounds: int) -> None:
         kernel_row(cubin, kernel.name, rounds)
 
 
-def largest(library: Path, arch: str | None) -> cubinery.Entry:
+def largest(library: Path, arch: str | None, limit: float) -> cubinery.Entry:
     found = (each for each in cubinery.entries(library) if each.kind == "cubin" and arch in (None, each.arch))
-    return max(found, key=lambda each: len(each.read()))
+    return max(found, key=lambda each: (size := len(each.read())) * (size < limit))
 
 
 @click.command(help=__doc__)
@@ -111,14 +108,16 @@ def main(rounds: int) -> None:
     saxpy = compile_cuda(Path(__file__).parent.parent / "tests/cuda/saxpy.cu", "sm_80").read_bytes()
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        click.echo("| Cubin | nvdisasm | `disasm` | `asm` |\n|---|---|---|---|")
+        click.echo("| Cubin | nvdisasm | `disasm` | `asm` | `check` |\n|---|---|---|---|---|")
         cubin_row("saxpy, sm_80", saxpy, rounds)
-        for name, library, arch in [
-            ("cuBLAS", cublas, "sm_80"),
-            ("cuBLAS", cublas, "sm_120"),
-            ("cuBLASLt", cublas_lt, None),
+        for name, library, arch, limit in [
+            ("cuBLAS", cublas, "sm_80", 7e6),
+            ("cuBLAS", cublas, "sm_120", 7e6),
+            ("cuBLASLt", cublas_lt, "sm_120", 7e6),
+            ("cuBLASLt", cublas_lt, "sm_90", 7e6),
+            ("cuBLASLt", cublas_lt, None, inf),
         ]:
-            entry = largest(library, arch)
+            entry = largest(library, arch, limit)
             cubin_row(f"{name}, {entry.arch}", entry.read(), rounds if arch else 1)
         click.echo("\n| Library | `cuobjdump -lelf` | `info` |\n|---|---|---|")
         for library in (cublas, cublas_lt):

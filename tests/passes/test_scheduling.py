@@ -352,3 +352,11 @@ def test_a_copy_is_padded_as_ptxas_pads_it(code, pads):
     texts = statements_of(assembled(f"{code}EXIT", "sm_80")[0])
     assert texts.count("@!PT LDS RZ, [RZ]") == pads
     assert all(texts[int(text.split()[-1], 16) // 16].startswith("@!PT") for text in texts if "BRA" in text)
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_86"])
+def test_a_warpsync_with_its_mask_in_a_register_stalls_as_long_as_under_ptxas(arch):
+    theirs = cubinery.disassemble(built("divergent.cu", arch))
+    ours = cubinery.disassemble(cubinery.assemble(theirs, reschedule=True))
+    least = [min(map(int, re.findall(r":S(\d\d)\] \S+ WARPSYNC R", source))) for source in (theirs, ours)]
+    assert least == [4, 4]

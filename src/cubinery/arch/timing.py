@@ -16,6 +16,7 @@ WAW, WAW_AFTER_GUARD, WAW_UNDER_GUARD = "waw", "waw-after-guard", "waw-under-gua
 OVERWRITES = (WAW, WAW_AFTER_GUARD, WAW_UNDER_GUARD)
 GAP = "gap"  # from a synchronising instruction, by its name, to any instruction of a unit
 ANY_UNIT = "*"
+_FOR_REGISTER = 4  # cycles. The tables go by names, and so do not tell `WARPSYNC R0` from `WARPSYNC 0xffffffff`
 DRAIN = 64  # a stall count of 0 waits for every fixed-latency instruction: longer than any of them takes
 SCOREBOARD_DELAY = 2  # a scoreboard is raised a cycle after its instruction is issued
 UNOBSERVED = "never observed"
@@ -177,15 +178,16 @@ class TimingRules:
     def longest_proven_gap(self, unit: str) -> int:
         return max((each.get(unit, each[ANY_UNIT]).needed for each in self._gaps.values() if each), default=0)
 
-    def stalls(self, operation: Operation) -> tuple[int, int]:
+    def stalls(self, operation: Operation, reads_register: bool) -> tuple[int, int]:
         """The least that ptxas usually stalls just before an instruction, and after it."""
         if not has_own_stall(operation):
             return 1, 1
-        if operation.name not in self._stalls:
+        if not (usual := self._stalls.get(operation.name)):
             kin = [each for name, each in self._stalls.items() if name.partition(".")[0] == operation.mnemonic]
             befores, afters = zip(*kin or [(SCOREBOARD_DELAY, _UNKNOWN_FENCE)], strict=True)
-            return max(befores), max(afters)
-        return self._stalls[operation.name]
+            usual = max(befores), max(afters)
+        holds = reads_register and "holds_for_register" in operation.traits
+        return usual[0], max(usual[1], _FOR_REGISTER if holds else 1)
 
     def is_awaited(self, operation: Operation) -> bool:
         """Whether ptxas holds a scoreboard on it for an effect that is in no register."""

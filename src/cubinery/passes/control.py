@@ -130,7 +130,7 @@ class _Stalls:
         self.counts = flow.stalls()
         self.raised: set[int] = set()
         rules = timing(flow.target)
-        usual = {at: rules.stalls(flow.effects[at].operation) for at in free}
+        usual = {at: rules.stalls((it := flow.effects[at]).operation, bool(it.reads & FILES["R"])) for at in free}
         for index, (_, after) in usual.items():
             self.counts[index] = after if flow.effects[index].runs else 1
         for index, (before, _) in usual.items():

@@ -122,7 +122,7 @@ class _Tables:
         heads = {
             flag: self._numbers[held[0][next(iter(bits_of(used)))]] for flag, used in effects.slots if not effects.guard
         }
-        before, after = self._rules.stalls(operation) if effects.runs else (1, 1)
+        before, after = self._rules.stalls(operation, bool(effects.reads & FILES["R"])) if effects.runs else (1, 1)
         columns: tuple[Any, ...] = (
             *uses,
             *rule,
