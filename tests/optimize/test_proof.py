@@ -175,6 +175,7 @@ def test_edits_that_are_proved(first, second):
             "STG",
         ),
         ("MOV R5, R4", "ISETP.LT.AND P0, PT, R0, 9, PT|@P0 EXIT|MOV R5, R4", "branches differ"),
+        ("LDS.64 R6, [R0]|MOV R5, R7", "LDS.64 R7, [R0] {unchecked}|MOV R5, R8", "R7 is misaligned"),
         ("MOV R5, R4", ".param y, u32|MOV R5, R4", "parameters differ"),
     ],
 )

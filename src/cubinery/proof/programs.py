@@ -6,15 +6,18 @@ from bisect import bisect_right
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from cubinery.arch.forms import REUSE_MASK
+from cubinery.arch.forms import REGISTER_FILES, REUSE_MASK
 from cubinery.arch.target import Target
 from cubinery.binary.attributes import Id, records
 from cubinery.binary.functions import ElfFunction
 from cubinery.binary.model import Elf
 from cubinery.binary.moves import references
+from cubinery.diagnostics import Error
 from cubinery.isa import values
 from cubinery.isa.effects import STATEMENT, effects_table
+from cubinery.isa.layout import check_register
 from cubinery.isa.operands import Immediate, Register, first_of, operands_of
+from cubinery.isa.solver import implies_descriptor
 
 _MOST_INSTRUCTIONS, _DEEPEST_CALL = 500_000, 8  # once each call has a copy of its callee
 Site = tuple[int, tuple[int, ...]]  # where a block starts, and where the calls round it return
@@ -41,7 +44,7 @@ class ProofProgram:
 
     def __init__(self, elf: Elf, function: ElfFunction, machine: Target, name: str) -> None:
         code, table = function.code.data, effects_table(machine).of
-        self.name, self._function = name, function
+        self.name, self._function, self._machine = name, function, machine
         self.words = [int.from_bytes(code[at : at + 16], "little") for at in range(0, len(code) - 15, 16)]
         self.effects = [table[word & STATEMENT] for word in self.words]
         self._targets = {at: target for at in range(len(self.words)) if (target := self._target(at)) is not None}
@@ -134,9 +137,21 @@ class ProofProgram:
         if len(stack) > _DEEPEST_CALL:
             raise NotProved(f"the calls of {self.name} are recursive, or more than {_DEEPEST_CALL} deep")
         indexes = range(start, self._starts[bisect_right(self._starts, start)])
-        if (unknown := next((at for at in indexes if not self.effects[at].layout), None)) is not None:
-            raise NotProved(f"no table knows {self.text(unknown)}")
+        for index in indexes:
+            self._check_known(index)
         return indexes
+
+    def _check_known(self, index: int) -> None:
+        """Nobody says what a misaligned or missing register does. ptxas does leave an implied descriptor odd."""
+        if not (layout := self.effects[index].layout):
+            raise NotProved(f"no table knows {self.text(index)}")
+        implied = layout.form.descriptor if implies_descriptor(layout.form) else None
+        for at, (field, access) in enumerate(zip(layout.form.fields, layout.access, strict=True)):
+            if field.kind in REGISTER_FILES and at != implied:
+                try:
+                    check_register(field, field.extract(self.words[index]), access.width, self._machine)
+                except Error as error:
+                    raise NotProved(f"in {self.text(index)}, {error.diagnostics[0].message}") from None
 
     def _walk(self) -> list[StraightRun]:
         found: dict[Site, tuple[range, list[Site], bool]] = {}
