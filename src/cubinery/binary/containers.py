@@ -7,6 +7,7 @@ searched: for fatbins first, then between them for bare cubins, and for zstd fra
 from __future__ import annotations
 
 import mmap
+import re
 import struct
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -26,6 +27,7 @@ CODEC_FLAGS = {STORED: 0, LZ4: 0x2000, ZSTD: 0x8000}
 MERCURY_FLAG = 1 << 24
 MEMBERS_AT = 0x48  # in the header of a concatenated entry; their count is the word before
 _CONCATENATED = 0x100
+_MAGICS = {each: re.compile(re.escape(each)) for each in (FATBIN_MAGIC, MAGIC, ZSTD_MAGIC)}
 _KINDS = {1: "ptx", 2: "cubin"}
 _VARIANT_FLAGS = {"a": 1 << 20, "f": 1 << 21}
 
@@ -70,6 +72,11 @@ class Found(NamedTuple):
 
 def header_at(data: Buffer | bytearray, offset: int) -> EntryHeader:
     return EntryHeader(*ENTRY.unpack_from(data, offset))
+
+
+def _find(data: Buffer, magic: bytes, start: int, end: int) -> int:
+    """Twice as quick as `mmap.find`."""
+    return match.start() if (match := _MAGICS[magic].search(data, start, end)) else -1
 
 
 def _damaged(offset: int, problem: str) -> Found:
@@ -126,7 +133,7 @@ def _number(head: bytes | memoryview) -> int:
 
 def _bare(data: Buffer, start: int, end: int) -> Iterator[Found]:
     view = memoryview(data)
-    ahead = {magic: data.find(magic, start, end) for magic in (MAGIC, ZSTD_MAGIC)}
+    ahead = {magic: _find(data, magic, start, end) for magic in (MAGIC, ZSTD_MAGIC)}
     while hits := [(at, magic) for magic, at in ahead.items() if at >= 0]:
         (at, magic), length = min(hits), 1
         if magic == MAGIC and is_cubin(view[at:end]) and at + HEADER.size <= end and data[at + 4 : at + 7] == b"\2\1\1":
@@ -141,7 +148,7 @@ def _bare(data: Buffer, start: int, end: int) -> Iterator[Found]:
                 length = packed_size
                 yield Found("cubin", _number(head), None, Payload(at, length, length, ZSTD, size))
         ahead = {
-            each: data.find(each, at + length, end) if 0 <= hit < at + length else hit for each, hit in ahead.items()
+            each: _find(data, each, at + length, end) if 0 <= hit < at + length else hit for each, hit in ahead.items()
         }
 
 
@@ -151,14 +158,14 @@ def scan(data: Buffer) -> Iterator[Found]:
         yield Found("cubin", _number(data[: HEADER.size]), None, Payload(0, len(data), len(data), STORED, len(data)))
         return
     done = at = 0
-    while (start := data.find(FATBIN_MAGIC, at)) >= 0:
+    while (start := _find(data, FATBIN_MAGIC, at, len(data))) >= 0:
         end = start + FATBIN_HEADER + int.from_bytes(data[start + 8 : start + FATBIN_HEADER], "little")
         at = start + 1
         has_entry = data[start + FATBIN_HEADER + 2 : start + FATBIN_HEADER + 4] == b"\1\1"
         if not has_entry and (end > len(data) or (end - start) % 8 or end - start < FATBIN_HEADER + ENTRY.size):
             continue  # code that reads fatbins holds their magic number too
         if end > len(data):
-            following = data.find(FATBIN_MAGIC, at)
+            following = _find(data, FATBIN_MAGIC, at, len(data))
             end = following if following >= 0 else len(data)
             yield _damaged(start, "its fatbin reaches beyond the end of the file")
         yield from _bare(data, done, start)
