@@ -27,18 +27,21 @@ class L2:
         """The share of each that was there already. Work that does not fit evicts its own data before it gets there."""
         fits = sum(each.size for each in extents) <= self.capacity
         shares = [(self._share(each) if fits else 0.0) for each in extents]
+        self.hold(extents)
+        return shares
+
+    def hold(self, extents: Sequence[Footprint]) -> None:
         for extent in extents:
             self.forget(extent.start, extent.stop)
             self._held += [extent] if extent.size > 0 else []
         self._evict()
-        return shares
 
     def forget(self, start: int, stop: int) -> None:
         kept = []
         for held in self._held:
             if held.stop <= start or stop <= held.start:
                 kept.append(held)
-            else:
+            elif held.start < start or stop < held.stop:
                 kept += [each for each in (held._replace(stop=start), held._replace(start=stop)) if each.size > 0]
         self._held = kept
 

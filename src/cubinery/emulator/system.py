@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 import struct
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 
 import numpy as np
@@ -89,10 +89,8 @@ class System:
     def __init__(self) -> None:
         self._pieces: list[str] = []
         self._length = 0
-        self._waiting, self._released = (
-            Counter[int](),
-            Counter[int](),
-        )  # masks of threads at the grid's barrier, by warp
+        self._waiting: dict[int, int] = defaultdict(int)  # masks of threads at the grid's barrier, by warp
+        self._released: dict[int, int] = defaultdict(int)
 
     @property
     def output(self) -> str:
@@ -135,7 +133,7 @@ class System:
         if len(self._waiting) >= np.count_nonzero(live) and all(
             self._waiting[at] == it for at, it in enumerate(live.tolist())
         ):
-            self._waiting, self._released = Counter(), self._waiting
+            self._waiting, self._released = defaultdict(int), self._waiting
             known = worker.clocks.max(axis=(0, 1))
             for warp, knows in enumerate(worker.knows if worker.has_shadow else ()):
                 knows[:] = known

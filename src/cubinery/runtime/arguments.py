@@ -64,8 +64,10 @@ def packed(
         if isinstance(value, TensorMap | Structure):
             later[position] = value
             continue
-        with _about(kernel, position):
+        try:
             argument = _argument(value, parameter.size, types[position - 1], backend, stream)
+        except Error as error:
+            raise _about(kernel, position, error) from None
         if isinstance(argument, Borrowed):
             borrowed.append(argument)
             struct.pack_into("<Q", image, parameter.offset, argument.address)
@@ -73,6 +75,9 @@ def packed(
             image[parameter.offset : parameter.offset + parameter.size] = argument
         else:
             later[position] = arrays[position] = argument
+    if not (later or borrowed):
+        yield bytes(image)
+        return
     inner = (
         arrays_in([each if isinstance(each, TensorMap | Structure) else None for each in values])
         if len(later) > len(arrays)
@@ -80,18 +85,18 @@ def packed(
     )
     buffers = {key: each for key, each in inner.items() if isinstance(each, Buffer)}
     for key in (key for key, each in buffers.items() if backend_of(each) is not backend):
-        with _about(kernel, key):
-            raise Error("its buffer is on another device")
+        raise _about(kernel, key, Error("its buffer is on another device"))
     with staged(
         arrays | {key: each for key, each in inner.items() if not isinstance(each, Buffer)}, backend, stream
     ) as addresses:
         addresses = addresses | {key: each.address for key, each in buffers.items()}
         for position, value in later.items():
             offset, size = kernel.parameters[position - 1].offset, kernel.parameters[position - 1].size
-            with _about(kernel, position):
-                image[offset : offset + size] = _sized(
-                    laid_out(value, position, addresses, backend)[0], size, type(value).__name__
-                )
+            try:
+                data = laid_out(value, position, addresses, backend)[0]
+                image[offset : offset + size] = _sized(data, size, type(value).__name__)
+            except Error as error:
+                raise _about(kernel, position, error) from None
         yield bytes(image)
         give_back(borrowed, backend, stream)
 
@@ -121,13 +126,9 @@ def _captured(
             backend.upload(addresses[key], data, stream)
 
 
-@contextmanager
-def _about(kernel: Kernel, position: Key) -> Iterator[None]:
-    try:
-        yield
-    except Error as error:
-        message, hint = error.diagnostics[0][:2]
-        raise Error(f"argument {position} of {brief(kernel.name)}: {message}", hint) from None
+def _about(kernel: Kernel, position: Key, error: Error) -> Error:
+    message, hint = error.diagnostics[0][:2]
+    return Error(f"argument {position} of {brief(kernel.name)}: {message}", hint)
 
 
 def _argument(

@@ -76,7 +76,7 @@ class WorkCosts:
 
     def pass_over(self, cubin: Cubin, launch: PackedLaunch) -> None:
         """A launch that is not recorded is taken to use all that its parameters point at."""
-        self._l2.use(self._pointed_at(launch))
+        self._l2.hold(self._pointed_at(launch))
 
     def _moved(self, *extents: Footprint) -> float:
         chip, shares = self._chip, self._l2.use(extents)
@@ -91,7 +91,7 @@ class WorkCosts:
         return self._moved(Footprint(source, source + size), Footprint(destination, destination + size))
 
     def upload(self, address: int, size: int) -> float:
-        self._l2.use([Footprint(address, address + size)])
+        self._l2.hold([Footprint(address, address + size)])
         return self._facts.launch_seconds + size / self._facts.host_bandwidth
 
     download = upload
