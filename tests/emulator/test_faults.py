@@ -152,6 +152,8 @@ def test_what_is_not_emulated_matters_only_if_it_is_reached():
         ("LDS R4, [R5.X4]", "NOP", "STS [R0.X4], R0", "race: the thread"),
         ("LDS R4, [R5.X4]", "BAR.SYNC 0x0", "STS [R0.X4], R0", ""),
         ("STS [R0.X4], R0", "ISETP.LT.AND P0, PT, R0, 0x20, PT; @P0 EXIT; BAR.SYNC 0x0", "LDS R4, [R5.X4]", ""),
+        ("STS [RZ], R0", "NOP", "NOP", "warp 0 writes there"),
+        ("LDS R4, [RZ]", "ISETP.LT.AND P0, PT, R0, 0x20, PT; @P0 EXIT", "STS [RZ], R0", "warp 0 reads there"),
         ("STS.U8 [R0], R0", "NOP", "LDS.U8 R4, [R0]", ""),
         ("STS [R0.X4], R0", "BAR.SYNC 0x1, 0x20", "LDS R4, [R5.X4]", "warp 0 reads there at k+0x0060"),
         ("ATOMS.ADD RZ, [RZ], R0", "NOP", "ATOMS.MAX RZ, [RZ], R0", ""),

@@ -102,10 +102,10 @@ def _region(op: Op, address: Traced, space: Space) -> tuple[Traced, Traced, Trac
     """What the first thread's address lies in: the pointer to it, its size, and each thread's offset from its start."""
     worker = op.worker
     if space == Space.SHARED:
-        return op.warp.shared.get(), worker.shared_size.get(), address.to(U32) - op.warp.shared_base.get()
+        return op.warp.shared.get(), worker.shared_size.get(), address - op.warp.shared_base.get()
     if space == Space.LOCAL:
         size = worker.local_size.get()
-        return op.warp.local.get() + (op.lane_numbers() * size).to(U64), size, address.to(U32)
+        return op.warp.local.get() + (op.lane_numbers() * size).to(U64), size, address
     number = op.first_lane(address) >> OFFSET_BITS & ALLOCATIONS - 1
     allocation = worker.allocations.follow(ALLOCATION)[number]
     return allocation.host.get(), allocation.size.get(), address - (number << OFFSET_BITS)
@@ -125,6 +125,7 @@ def locate(
     Usually all lanes are inside one region, which is checked at once. Otherwise they are taken one by one.
     """
     code, worker, lanes = op.code, op.worker, op.lanes if lanes is None else lanes
+    address = address.to(U32) if space in (Space.SHARED, Space.LOCAL) else address
     recording.note_access(op, address, lanes, size, space, access)
     idle = (worker.zeros if access == AccessKind.READ else worker.sink).location()
     start, room, offset = _region(op, address.spread(LANES), space)
@@ -132,12 +133,14 @@ def locate(
     pointers = code.variable(start + offset.to(U64))
     if space in (Space.SHARED, Space.LOCAL):
         is_watched = code.variable(worker.has_shadow.get())
-        if (space, access) == (Space.SHARED, AccessKind.READ) and size >= 4:
+        if space == Space.SHARED and access in (AccessKind.READ, AccessKind.WRITE, AccessKind.COPY) and size >= 4:
             with code.when((is_watched.get() != 0) & ~is_bad, rarely=True):
-                is_watched.set(
-                    shadow.read_plainly(code, worker, op.warp, code.variable(offset), lanes, code.constant(size))
-                )
-        address, is_bad = address.to(U32).to(U64), is_bad | (is_watched.get() != 0)
+                facts = worker, op.warp, code.variable(offset), lanes, code.constant(size)
+                if access == AccessKind.READ:
+                    is_watched.set(shadow.read_plainly(code, *facts))
+                else:
+                    is_watched.set(shadow.write_plainly(code, *facts, code.constant(access)))
+        is_bad = is_bad | (is_watched.get() != 0)
     else:
         is_bad = is_bad | (worker.global_shadows.get() != 0)
     with code.when(is_bad, rarely=True):
@@ -145,7 +148,7 @@ def locate(
         if stored:
             worker.stored.set(stored.location())
         _locate_or_stop(op, pointers, lanes, code.constant(size), space, access)
-    with code.when(lanes != ALL_LANES):
+    with code.when(lanes != ALL_LANES, rarely=True):
         pointers.set(where(lanes.view(BOOL), pointers.get(), idle))
     return pointers
 

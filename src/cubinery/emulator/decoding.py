@@ -13,7 +13,7 @@ from cubinery.arch.forms import REGISTER_FILES
 from cubinery.arch.target import Target
 from cubinery.binary.functions import ElfFunction
 from cubinery.diagnostics import Error
-from cubinery.emulator import driver, handlers, shadow
+from cubinery.emulator import driver, handlers, shadow, stretches
 from cubinery.emulator.asynchronous import Action, action_of, maker_of
 from cubinery.emulator.hazards import Rules
 from cubinery.emulator.operands import NotEmulated, slot_count
@@ -80,8 +80,8 @@ class Forms:
         self.actions: dict[int, Action] = {}  # by word
         self._known: dict[tuple[int, bool], tuple[Layout, handlers.Handler]] = {}
 
-    def find(self, module: NativeModule, word: int) -> tuple[Layout, str] | str:
-        """The layout with all its operands and the handler's name; or the reason."""
+    def find(self, module: NativeModule, word: int) -> tuple[Layout, handlers.Handler] | str:
+        """The layout with all its operands and the handler; or the reason."""
         shown = self.effects[word & STATEMENT].layout
         if shown is None:
             return f"this word is no instruction that is known on {self.target.name}"
@@ -107,7 +107,7 @@ class Forms:
                 self.actions[word] = action_of(layout, word, self.target)
             except NotEmulated as part:
                 return f"{layout.form.mnemonic} with {part} is not emulated"
-        return layout, handler.name
+        return layout, handler
 
     def reads_scratch(self, words: list[int]) -> bool:
         """Ask once they have been found. `nvcc -G` reads a constant by putting its offset in a register first."""
@@ -170,7 +170,7 @@ class CodeSegment:
     def _decode(
         self, module: NativeModule, forms: Forms, function: ElfFunction, words: list[int]
     ) -> tuple[list[str], RuntimeNeeds]:
-        start, names, rows = self.starts[function], [], {}
+        start, names, rows, straight = self.starts[function], [], {}, set()
         uses: list[tuple[int, int, int, bool, bool]] = []
         registers, meets, awaits, calls, swaps = 0, False, False, False, False
         code = [forms.effects[word & STATEMENT] for word in words]
@@ -185,7 +185,7 @@ class CodeSegment:
                 self.refusals[pc] = found
                 names.append("")
                 continue
-            (layout, name), operation, own = found, effects.operation, self.rules.uses(effects)
+            (layout, handler), operation, own = found, effects.operation, self.rules.uses(effects)
             file, number = layout.form.guard, GUARD.extract(word)
             if word in forms.actions:
                 self.actions[pc] = forms.actions[word]
@@ -200,7 +200,9 @@ class CodeSegment:
                 "use_count": len(own),
                 "is_strong": is_strong,
             }
-            names.append(name)
+            names.append(handler.name)
+            if handler.goes_on and not (effects.guard or rows[pc]["negation"] or rows[pc]["closes"]):
+                straight.add(pc)
             uses += own
             registers, calls = max(registers, highest), calls or operation.flow == "call"
             meets = meets or is_strong or not {"global_atomic", "meets_other_blocks"}.isdisjoint(operation.traits)
@@ -210,6 +212,9 @@ class CodeSegment:
         self._uses.append(np.array(uses, USE))
         for field, places in (("takes_any_lanes", for_any_lanes(code)), ("only_leaves", only_leaving(code))):
             self.instructions[field][[start + at for at in places]] = 1
+        self.instructions["span"][start : start + len(words)] = stretches.spans(
+            range(start, start + len(words)), straight
+        )
         pcs = np.array(list(rows), np.intp)
         for field in next(iter(rows.values()), ()):
             column = self.instructions[field]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import cache
 
-from cubinery.emulator import clocks, hazards, recording, shadow, threads
+from cubinery.emulator import clocks, hazards, recording, shadow, stretches, threads
 from cubinery.emulator.state import (
     ALLOCATOR_BYTES,
     BLOCK,
@@ -106,7 +106,21 @@ def _run_warp(code: NativeCode, worker: Pointer, warp: Pointer, limit: Traced) -
     active, done, status = warp.active.get(), code.variable(0), code.variable(0)
     following = code.variable(warp.pc.get())
     start = code.variable(warp.pc.get())  # of the instructions since the last jump
+    checked_until = code.variable(0)  # the end of a stretch that is new
     with code.loop() as leave_if:
+        with code.when(following.get() == checked_until.get(), rarely=True):
+            stretches.note_end(code, worker, warp)
+            checked_until.set(0)
+        span = instructions[following.get()].span.get().to(U32)
+        with code.when((span != 0) & (checked_until.get() == 0) & (done.get() + span < limit) & ~checks_registers):
+            with code.when(checks), code.when(stretches.is_new(code, worker, warp) != 0):
+                stretches.note_start(code, worker, warp)
+                checked_until.set(following.get() + span)
+            with code.when(checked_until.get() == 0):
+                status.set(stretches.run(code, worker, warp, span))
+                done.add(warp.pc.get() - following.get())
+                following.set(warp.pc.get())
+                leave_if(status.get() != Status.NEXT)
         pc = following.get()
         instruction = instructions[pc]
         handler = instruction.handler.get()
@@ -134,11 +148,11 @@ def _run_warp(code: NativeCode, worker: Pointer, warp: Pointer, limit: Traced) -
                     status.set(result)
                     leave_if(code.constant(1) != 0)
         leave_if(done.get() == limit)
-    recording.note_run(code, worker, warp, start.get(), where(status.get() == Status.NEXT, warp.pc.get(), pc + 1))
+    recording.note_run(code, worker, warp, start.get(), following.get())
     worker.executed.add(done.get())
     worker.turn.add(-done.get())
     with code.when(status.get() >= Status.REFUSED):
-        warp.pc.set(pc)
+        warp.pc.set(following.get() - 1)
     code.give(status.get())
 
 

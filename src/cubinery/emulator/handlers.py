@@ -26,6 +26,7 @@ class Handler(NamedTuple):
     name: str
     refusal: str  # what is not emulated, if anything
     idle_fields: tuple[int, ...] = ()  # predicates that it neither reads nor writes
+    goes_on: bool = False  # to the next instruction, unless it has a fault
 
     def refusal_of(self, layout: Layout, word: int) -> str:
         for index in self.idle_fields:
@@ -64,6 +65,7 @@ def handler(module: NativeModule, layout: Layout, sums: TensorSums, is_move: boo
 
 def _trace(module: NativeModule, name: str, layout: Layout, sums: TensorSums, is_move: bool) -> Handler:
     mnemonic, maker, idle = layout.form.mnemonic, maker_of(layout), []
+    given: set[int] = set()
     if not maker and (mnemonic not in SEMANTICS or sum(map(slot_count, layout.form.fields)) > OPERAND_SLOTS):
         return Handler(name, mnemonic)
 
@@ -74,12 +76,13 @@ def _trace(module: NativeModule, name: str, layout: Layout, sums: TensorSums, is
         else:
             SEMANTICS[mnemonic](op)
             idle.extend(op.finish())
+        given.update(code.given)
 
     try:
         module.define(name, body, PARAMETERS)
     except NotEmulated as part:
         return Handler(name, f"{mnemonic} with {part}")
-    return Handler(name, "", tuple(idle))
+    return Handler(name, "", tuple(idle), not any(Status.NEXT < each < Status.REFUSED for each in given))
 
 
 def _gate(op: Op, kind: Handover) -> None:

@@ -207,9 +207,10 @@ def _check_stalls(
                 exposed.set(exposed.get() & ~first.writes.get())
         age.add(1)
     second.cleared.set(verdict.get())
+    worker.stretch.set(where(verdict.get() == 0, 0, worker.stretch.get()))
 
 
-def _copy_event(source: Pointer, target: Pointer) -> None:
+def copy_event(source: Pointer, target: Pointer) -> None:
     shape = shape_of(U64, 16)
     target.offset_by(0, shape).set(source.offset_by(0, shape).get())
 
@@ -227,10 +228,11 @@ def _end_events(code: NativeCode, worker: Pointer, warp: Pointer, proof: Traced,
         with code.when(is_over & (event.closes.get() != 0)):
             finished = clocks.entry(worker, warp, event.closes.get().to(U32))
             finished.set(finished.get().max(event.lanes.get()))
+            worker.stretch.set(0)
         with code.when(~is_over):
             written.set(written.get() | where(writes, registers, 0))
             read.set(read.get() | where(writes, 0, registers))
-            _copy_event(event, warp.events[kept.get()])
+            copy_event(event, warp.events[kept.get()])
             kept.add(1)
     warp.event_count.set(kept.get())
     warp.being_written.set(written.get())
@@ -267,11 +269,11 @@ def _add_event(code: NativeCode, warp: Pointer, new: Pointer) -> None:
             is_same = (old.writes.get() == new.writes.get()) & ~(old.registers.get() ^ new.registers.get()).any()
             with code.when(is_same):
                 new.lanes.set(new.lanes.get() | old.lanes.get())
-                _copy_event(new, old)
+                copy_event(new, old)
                 code.give()
     with code.when(count == MOST_EVENTS - 1, rarely=True):
         for index in code.count(MOST_EVENTS - 1):
-            _copy_event(warp.events[index + 1], warp.events[index])
+            copy_event(warp.events[index + 1], warp.events[index])
         code.give()
     warp.event_count.set(count + 1)
 
@@ -343,9 +345,13 @@ def check(code: NativeCode, worker: Pointer, warp: Pointer, own: Pointer, lanes:
         stop_on(_check_events(code, worker, warp, own, lanes))
     with code.when(own.is_tracked.get() != 0, rarely=True):
         _track(code, worker, warp, own, lanes)
+    note_issue(warp, lanes)
+
+
+def note_issue(warp: Pointer, lanes: Traced) -> None:
     issued = warp.issued.get()
     issue = warp.recent[issued & RECENT - 1]
-    issue.time.set(now)
+    issue.time.set(warp.clock.get())
     issue.pc.set(warp.pc.get())
     issue.lanes.set(lanes)
     warp.issued.set(issued + 1)

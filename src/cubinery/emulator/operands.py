@@ -277,10 +277,10 @@ class Op(Modifiers):
         if unasked:
             raise NotEmulated(unasked[0])
         if self._writes:
-            with self.code.when(self.lanes == ALL_LANES):
+            with self.code.when(self.lanes != ALL_LANES, rarely=True):
                 for write in self._writes:
-                    write(True)
+                    write(False)
                 self.code.give()
             for write in self._writes:
-                write(False)
+                write(True)
         return [each.fields[0] for each in self.operands if each.is_predicate and not each.is_used]

@@ -85,9 +85,12 @@ def _known(worker: Pointer, agent: Traced) -> Traced:
     return worker.actor_knows.follow(shape_of(U32))[agent].get()
 
 
+def _whole(touch: Pointer) -> Pointer:
+    return touch.offset_by(0, shape_of(U8, TOUCH.itemsize))
+
+
 def _copy(source: Pointer, target: Pointer) -> None:
-    shape = shape_of(U8, TOUCH.itemsize)
-    target.offset_by(0, shape).set(source.offset_by(0, shape).get())
+    _whole(target).set(_whole(source).get())
 
 
 def _is_unordered(worker: Pointer, warp: Pointer, earlier: Pointer) -> Traced:
@@ -134,11 +137,17 @@ def _check_order(code: NativeCode, worker: Pointer, warp: Pointer, byte: Pointer
             stop_if(is_unordered(worker, warp, read), Status.RACE, read)
 
 
-def _note_read(code: NativeCode, own: Pointer, byte: Pointer) -> None:
+def _note_read(code: NativeCode, own: Pointer, byte: Pointer, touch: Traced) -> None:
     first = byte.reads[0]  # the last two agents to read are kept, so one of them is not the next writer
     with code.when((first.agent.get() != own.agent.get()) | (first.cluster.get() != own.cluster.get())):
         _copy(first, byte.reads[1])
-    _copy(own, first)
+    _whole(first).set(touch)
+
+
+def _note_write(worker: Pointer, warp: Pointer, byte: Pointer, touch: Traced) -> None:
+    _whole(byte.write).set(touch)
+    group = where(worker.checks_hazards.get() != 0, warp.groups[Agent.COPIES].get() + 1, 0)
+    byte.group.set(byte.group.get() & _SPLIT | group)
 
 
 def _each_record(code: NativeCode, records: Pointer, offset: Traced, size: Traced) -> Iterator[Pointer]:
@@ -164,12 +173,10 @@ def _touch(
         with code.when(worker.checks_races.get() != 0):
             _check_order(code, worker, warp, byte, space)
         with code.when(_is_any(access, AccessKind.READ, AccessKind.ASYNC_READ)):
-            _note_read(code, own, byte)
+            _note_read(code, own, byte, _whole(own).get())
         stays_polled = (byte.write.access.get() == AccessKind.POLLED) & (access == AccessKind.ATOMIC)
         with code.when(~_only_reads(access) & ~stays_polled):
-            _copy(own, byte.write)
-            group = where(worker.checks_hazards.get() != 0, warp.groups[Agent.COPIES].get() + 1, 0)
-            byte.group.set(byte.group.get() & _SPLIT | group)
+            _note_write(worker, warp, byte, _whole(own).get())
             with code.when(access != AccessKind.SWAP):
                 byte.reads.fill(0)
     is_checked = _is_any(access, AccessKind.READ, AccessKind.ATOMIC, AccessKind.SWAP) & (space == Space.SHARED)
@@ -187,33 +194,58 @@ def touch_shared(
     _touch(code, worker, warp, block.shadow.follow(SHADOW), offset, size, Space.SHARED)
 
 
+def _each_word(
+    code: NativeCode, worker: Pointer, warp: Pointer, offsets: Pointer, lanes: Traced, size: Traced, access: Traced
+) -> Iterator[tuple[Pointer, Traced]]:
+    """The records of a whole warp's access to shared memory, each with the TOUCH of the last lane that reaches it."""
+    assert TOUCH.fields
+    with code.when((warp.active.get() != warp.live.get()) | (worker.allocator_at.get() != 0)):
+        code.give(1)
+    act_as(worker, warp, code.constant(0), access)
+    own, records, rest = _whole(worker.actor).get(), block_of(warp).shadow.follow(SHADOW), code.variable(lanes)
+    is_lane = code.vector(range(TOUCH.itemsize)) == TOUCH.fields["lane"][1]
+    with code.loop() as leave_if:
+        leave_if(rest.get() == 0)
+        offset = offsets[rest.get().trailing_zeros()].get()
+        alike = mask_of(offsets.get() == offset) & rest.get()
+        rest.set(rest.get() ^ alike)
+        touch = where(is_lane, (LANES - 1 - alike.leading_zeros()).to(U8), own)
+        for index in code.count(size >> 2):
+            yield records[offset + index * 4], touch
+
+
 @Routine
 def read_plainly(
     code: NativeCode, worker: Pointer, warp: Pointer, offsets: Pointer, lanes: Traced, size: Traced
 ) -> None:
     """The usual load from shared memory: by a whole warp, of words whose writes are over. Any other gives 1, to be
     done again."""
-    with code.when((warp.active.get() != warp.live.get()) | (worker.allocator_at.get() != 0)):
-        code.give(1)
-    act_as(worker, warp, code.constant(0), code.constant(AccessKind.READ))
-    own, records, rest = worker.actor, block_of(warp).shadow.follow(SHADOW), code.variable(lanes)
     knows, copies = warp.knows.follow(shape_of(U32)), worker.cluster_warps.get() * Agent.COPIES
-    with code.loop() as leave_if:
-        leave_if(rest.get() == 0)
-        offset = offsets[rest.get().trailing_zeros()].get()
-        alike = mask_of(offsets.get() == offset) & rest.get()
-        rest.set(rest.get() ^ alike)
-        own.lane.set(LANES - 1 - alike.leading_zeros())
-        for index in code.count(size >> 2):
-            word = records[offset + index * 4]
-            write, group = word.write, word.group.get()
-            writer, access = write.agent.get().to(U32), write.access.get()
-            is_over = write.phase.get() - 1 < knows[writer].get()
-            with code.when(~is_over | (group >= _SPLIT), rarely=True):
-                code.give(1)
-            with code.when(access == AccessKind.COPY), code.when(group > knows[writer + copies].get()):
-                code.give(1)
-            _note_read(code, own, word)
+    for word, touch in _each_word(code, worker, warp, offsets, lanes, size, code.constant(AccessKind.READ)):
+        write, group = word.write, word.group.get()
+        writer, access = write.agent.get().to(U32), write.access.get()
+        is_over = write.phase.get() - 1 < knows[writer].get()
+        with code.when(~is_over | (group >= _SPLIT), rarely=True):
+            code.give(1)
+        with code.when(access == AccessKind.COPY, rarely=True), code.when(group > knows[writer + copies].get()):
+            code.give(1)
+        _note_read(code, worker.actor, word, touch)
+
+
+@Routine
+def write_plainly(
+    code: NativeCode, worker: Pointer, warp: Pointer, offsets: Pointer, lanes: Traced, size: Traced, access: Traced
+) -> None:
+    """The same for a store or a copy, to words whose reads are over too."""
+    knows = warp.knows.follow(shape_of(U32))
+    for word, touch in _each_word(code, worker, warp, offsets, lanes, size, access):
+        is_doubtful = word.group.get() >= _SPLIT
+        for earlier in (word.write, word.reads[0], word.reads[1]):
+            is_doubtful = is_doubtful | (earlier.phase.get() > knows[earlier.agent.get()].get())
+        with code.when(is_doubtful, rarely=True):
+            code.give(1)
+        _note_write(worker, warp, word, touch)
+        word.reads.fill(0)
 
 
 @Routine

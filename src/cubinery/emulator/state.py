@@ -140,6 +140,7 @@ INSTRUCTION = _record(
     waits="u1",
     reach="u1",  # in cycles: nothing that was issued earlier can be too close
     is_tracked="u1",  # it raises scoreboards, or counts them
+    span="u1",  # see `stretches`
     operands=("u4", OPERAND_SLOTS),
     reads=REGISTER_SET,
     late_reads=REGISTER_SET,
@@ -174,6 +175,20 @@ EVENT = _record(
     queue="u1",
     drained_by="u1",
     closes="u1",
+)
+STRETCH_BITS, STRETCH_EVENTS = 6, 32
+STRETCH = _record(  # see `stretches`
+    before=(EVENT, STRETCH_EVENTS),
+    after=(EVENT, STRETCH_EVENTS),
+    being_written=REGISTER_SET,  # at its end
+    being_read=REGISTER_SET,
+    forbidden=REGISTER_SET,  # from here on, as its warp had them at its start
+    path="u8",
+    pc="u4",
+    active="u4",
+    event_count="u4",
+    events_left="u4",
+    has_passed="u4",
 )
 ISSUE = _record(time="u8", pc="u4", lanes="u4")
 # Votes and reductions that a part of a warp has run, each at the entry that the low bits of its pc choose.
@@ -301,6 +316,8 @@ PREPARED = _record(  # see `asynchronous.prepared`
 WORKER = _record(
     zeros=("u1", 64),  # what the threads that do not run a load read,
     sink=("u1", 64),  # and where they store
+    stretches=(STRETCH, 1 << STRETCH_BITS),
+    stretch="u8",  # the address of the one that is being checked; 0 if it cannot be remembered
     instructions="u8",
     latencies="u8",
     allocations="u8",

@@ -115,6 +115,7 @@ class NativeCode:
         self.declarations: dict[str, str] = {}
         self.allocations: list[str] = []
         self.lines: list[str] = []
+        self.given: set[int] = set()  # the constants that it may return
         self._count = 0
 
     def _fresh(self) -> str:
@@ -167,6 +168,8 @@ class NativeCode:
 
     def give(self, result: Traced | int = 0) -> None:
         """Return from the function."""
+        if not isinstance(result, Traced):
+            self.given.add(result)
         self.emit(f"ret {result.to(U32) if isinstance(result, Traced) else self.constant(result)}")
         self.emit(f"{self._fresh()}:")
 

@@ -65,6 +65,24 @@ def _columns(rows: Traced, count: int) -> list[Traced]:
     return [rows.shuffled(range(index, rows.lanes, count)) for index in range(count)]
 
 
+def _gather_columns(op: Op, pointers: Pointer, count: int) -> list[Traced]:
+    """`_columns` of `_gather`, for several words. Eight lanes are transposed at a time, in halves of 128 bits: AVX2
+    and NEON are slow to shuffle across those."""
+    columns, evens = op.code.scratch(U32, count, LANES // 8, 8), (0, 2, 8, 10, 4, 6, 12, 14)
+    for group in op.code.count(LANES // 8):
+        rows = [pointers[group * 8 + index].follow(shape_of(U32, count)).get() for index in range(8)]
+        while len(rows) > 2:
+            rows = [a.shuffled(range(2 * a.lanes), b) for a, b in zip(rows[::2], rows[1::2], strict=True)]
+        halves = (0, 1, 2, 3, *range(4 * count, 4 * count + 4))
+        parts = [rows[0].shuffled((4 * index + at for at in halves), rows[1]) for index in range(count)]
+        for _ in range(count.bit_length() - 1):
+            pairs = list(zip(parts[::2], parts[1::2], strict=True))
+            parts = [a.shuffled((at + odd for at in evens), b) for odd in (0, 1) for a, b in pairs]
+        for index, part in enumerate(parts):
+            columns[index][group].set(part)
+    return [columns[index].get() for index in range(count)]
+
+
 def _rows(op: Op, sources: list[TracedOperand], type: Type, count: int) -> Pointer:
     """Each lane's registers, side by side."""
     words = [each.word(index).spread(LANES) for each in sources for index in range(count // len(sources))]
@@ -81,7 +99,7 @@ def load(op: Op) -> None:
     type, count = _elements(op)
     lanes = op.lanes & mask_of(op.condition()) if op.conditions else op.lanes
     pointers = locate(op, op.sources[0].address(), type.bits // 8 * count, _space(op), AccessKind.READ, lanes)
-    op.result(*_columns(_gather(op, pointers, type, count), count))
+    op.result(*_gather_columns(op, pointers, count) if count > 1 else [_gather(op, pointers, type, 1)])
 
 
 @semantics("ST STG STS STL")
