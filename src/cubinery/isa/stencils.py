@@ -1,10 +1,8 @@
 """Long code to text and back, with no Python for each instruction.
 
 A *stencil* is an instruction with its registers and its branch target taken out, and for printing its widest
-number. A cubin of 300,000 instructions has
-some thousands.
-So only those are decoded or encoded, and `stencil_loops` puts the registers back. What a stencil cannot do is left to
-the decoder and the encoder: odd forms, and all mistakes.
+number. A cubin of 300,000 instructions has some thousands. So only those are decoded or encoded, and `stencil_loops`
+puts the registers back. What a stencil cannot do is left to the decoder and the encoder: odd forms, and all mistakes.
 """
 
 from __future__ import annotations
@@ -17,7 +15,7 @@ from itertools import accumulate
 from operator import itemgetter, or_
 from typing import NamedTuple
 
-from cubinery.arch.forms import CONTROL_MASK, ONES, WORD, Field, Form, code_of, flag_low, opcode_of, union
+from cubinery.arch.forms import CONTROL_MASK, ONES, WORD, Field, Form, code_of, flag_low, opcode_of
 from cubinery.arch.target import Target
 from cubinery.isa import stencil_loops as loops
 from cubinery.isa.codec import codec
@@ -82,7 +80,7 @@ def _free_fields(form: Form, machine: Target) -> dict[int, Field]:
 
 
 class _Hole(NamedTuple):
-    field: Field
+    mask: int
     prefix: str
     text: str  # in a template
 
@@ -94,7 +92,7 @@ def _holes_of(layout: Layout, machine: Target) -> dict[int, _Hole]:
         size = layout.access[at].width if field.kind in _FILES else field.width // 8
         if field.kind in FIELD_KINDS and size <= _WIDEST:
             text = f"{HOLE | size - 1 << 4 | field.runs[0][0] // 8:c}{FIELD_KINDS.index(field.kind):c}"
-            holes[at] = _Hole(field, field.kind if field.kind in _FILES else "", text)
+            holes[at] = _Hole(field.mask, field.kind if field.kind in _FILES else "", text)
     return holes
 
 
@@ -187,7 +185,7 @@ class StencilPrinter:
             return _LEFT
         taken = [mask for mask, bits in self._free[opcode_of(word)].items() if word & mask == bits]
         holes = self._templates.holes(layout).items()
-        texts = {at: it.prefix + it.text for at, it in holes if it.field.mask in taken}
+        texts = {at: it.prefix + it.text for at, it in holes if it.mask in taken}
         text = self._decoder.with_texts(word, texts) if len(texts) == len(taken) else ""
         return (_NOTED if self._noted in text else _PLAIN) + f"*/ {text} ;".encode("latin-1") if text else _LEFT
 
@@ -239,14 +237,14 @@ class StencilAssembler:
             return _LEFT
         word, field = found
         numbers = [it.extract(word) if it.kind in _FILES else -1 for it in layout.form.fields]
-        known = self._templates.holes(layout)
-        holes = [known[at] for each in samples if numbers.count(each) == 1 and (at := numbers.index(each)) in known]
-        if len(holes) != len(samples):
-            return _LEFT
+        known, holes = self._templates.holes(layout), ""
+        for each in samples:
+            if numbers.count(each) != 1 or (hole := known.get(numbers.index(each))) is None:
+                return _LEFT
+            word, holes = word & ~hole.mask, holes + hole.text
         if field:
             self._fields[slot] = field
-        rest = code_of([word & ~union(each.field.mask for each in holes)])
-        return (_BRANCH if field else _PLAIN) + rest + "".join([each.text for each in holes]).encode("latin-1")
+        return (_BRANCH if field else _PLAIN) + word.to_bytes(16, "little") + holes.encode("latin-1")
 
     def runs(self, text: str, first: int) -> Iterator[PrintedRun]:
         """Of a batch, whose first line has that number."""

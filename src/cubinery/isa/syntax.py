@@ -26,6 +26,7 @@ _LEXEME = re.compile(
 )
 _SUFFIX = re.compile(r"\s*\.\w+", re.ASCII)
 _PREFIX = re.compile(r"(?:\s*(?:[~!|]|-(?!\s*(?:[\d.]|INF|[QS]NAN))))*")
+_LAST_HEX = re.compile(r"((?:[\w .\[\]]*[\[+])? ?-?0X)([0-9A-F]{2,})(\]?)")
 _BITS = re.compile(r"BITS?(\d{1,3})(?:-(\d{1,3}))?", re.ASCII)
 
 
@@ -55,6 +56,9 @@ class Statement(NamedTuple):
 @lru_cache(1 << 14)
 def parse_operand(text: str) -> OperandText:
     """`text` is in upper case."""
+    if last := _LAST_HEX.fullmatch(text):  # thousands may differ in that number alone
+        prefix, shape, reuse, (*others, zero) = parse_operand(f"{last[1]}0{last[3]}")
+        return OperandText(prefix, shape, reuse, (*others, zero[:-1] + last[2]))
     start = _PREFIX.match(text)
     assert start
     prefix, at, end = "".join(start[0].split()), start.end(), len(text.rstrip())
