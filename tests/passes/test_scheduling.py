@@ -11,6 +11,7 @@ from itertools import pairwise, product
 
 import pytest
 from support import (
+    ask,
     assembled,
     built,
     errors_of,
@@ -360,3 +361,13 @@ def test_a_warpsync_with_its_mask_in_a_register_stalls_as_long_as_under_ptxas(ar
     ours = cubinery.disassemble(cubinery.assemble(theirs, reschedule=True))
     least = [min(map(int, re.findall(r":S(\d\d)\] \S+ WARPSYNC R", source))) for source in (theirs, ours)]
     assert least == [4, 4]
+
+
+@pytest.mark.parametrize("target", targets("sm_80", "sm_90", "sm_120"))
+@pytest.mark.parametrize("flags", ["a", "b", "c", "ac"])
+def test_a_bare_line_yields_where_its_written_flags_need_that(target, flags):
+    """cuBLASLt has such a DEPBAR."""
+    lines = [f"{each} {{reuse={flags}}}" for each in ("DEPBAR.LE SB5, 0x4", "NOP", "VOTE.ALL P0, PT")]
+    cubin = assembled("\n".join([*lines, "EXIT"]), target)[0]
+    assert "DEPBAR.LE SB5, 0x4" in ask("nvdisasm", cubin, target=target)
+    assert cubinery.disassemble(cubin).count(f"{{reuse={flags}}}") == len(lines)

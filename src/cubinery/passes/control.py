@@ -10,13 +10,14 @@ from cubinery.analysis.distances import Distances, Pair
 from cubinery.analysis.flow import Flow
 from cubinery.analysis.in_flight import ALL_BOARDS
 from cubinery.analysis.reuse import cache_hits, uses_cache
-from cubinery.arch.forms import CONTROL_MASK, REUSE_MASK, union
+from cubinery.arch.forms import CONTROL_MASK, REUSE_MASK, STAY, union
 from cubinery.arch.timing import DRAIN, RAW, SCOREBOARD_DELAY, timing
 from cubinery.ir.body import NOP, Body
 from cubinery.ir.instruction import Instr
 from cubinery.isa.codec import codec
 from cubinery.isa.control import NO_SCOREBOARD, Control
 from cubinery.isa.effects import FILES
+from cubinery.isa.reuse_flags import reuse_fault
 from cubinery.passes.scoreboards import Scoreboards
 
 LONGEST_STALL, LONGEST_STAY = 15, 11
@@ -102,6 +103,8 @@ def _assigned(body: Body, free: Collection[int], mends: bool) -> _Assigned:
             words[index] &= ~REUSE_MASK
         elif index not in free:
             does_yield = Control.of(words[index]).yields
+        elif _needs_yield(flow, index):
+            does_yield, words[index] = True, flow.words[index]
         else:
             is_due = (
                 stall >= _IDLE and not flow.effects[index].operation.is_fence
@@ -115,6 +118,15 @@ def _assigned(body: Body, free: Collection[int], mends: bool) -> _Assigned:
         words[index] = words[index] & ~CONTROL_MASK | code.bits
     _drop_stale_reuse(flow.with_code(words, flow.effects), words, range(len(words)) if mends else free, causes)
     return _Assigned(words, pauses, causes)
+
+
+def _needs_yield(flow: Flow, index: int) -> bool:
+    """Whether its written flags are a number, which most instructions can have only if they yield."""
+    word, effects = flow.words[index], flow.effects[index]
+    if not word & REUSE_MASK or not effects.layout:
+        return False
+    staying, yielding = (reuse_fault(each, effects.layout, effects.operation) for each in (word | STAY, word & ~STAY))
+    return bool(staying and not yielding)
 
 
 def _is_closing(flow: Flow, index: int) -> bool:
