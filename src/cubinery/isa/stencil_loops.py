@@ -8,7 +8,7 @@ a number's bytes. The byte after it is the index of its kind in FIELD_KINDS.
 
 from __future__ import annotations
 
-from cubinery.native.kinds import Array, Byte, Int32, NativeRecord
+from cubinery.native.kinds import BLOCK, Array, Byte, Int32, NativeRecord, copy_block
 
 BATCH = 8192  # lines. Any more in a batch of text are left
 SLOTS, LONGEST = 1 << 18, 250  # of the table; and the bytes of a key or a template
@@ -140,10 +140,12 @@ def write_lines(table: StencilTable, code: Array[Byte], first: int, count: int, 
     """Gives the length of the text. `first` is the offset of the code. A line that is left is empty."""
     end = 0
     for line in range(count):
-        stencil = table.templates[table.stencils[line]]
-        at = _print(table, table.templates[table.controls[line]], code, 0, text, end)
-        if at >= 0:
-            at = _print(table, stencil, code, 16 * line, text, _print_hex(first + 16 * line, 4, text, at))
+        control, stencil, at = table.templates[table.controls[line]], table.templates[table.stencils[line]], -1
+        if table.heap[control] != LineKind.LEFT:
+            copy_block(text, end, table.heap, control + 1)
+            copy_block(text, end + BLOCK, table.heap, control + 1 + BLOCK)
+            at = _print_hex(first + 16 * line, 4, text, end + CONTROL_TEXT)
+            at = _print(table, stencil, code, 16 * line, text, at)
         table.kinds[line], end = LineKind.LEFT if at < 0 else table.heap[stencil], max(at, end) + 1
         text[end - 1] = _NEWLINE
     return end - 1

@@ -7,6 +7,7 @@ from typing import Annotated, Generic, TypeAlias, TypeVar
 T = TypeVar("T")
 Int32: TypeAlias = Annotated[int, "i4"]
 Byte: TypeAlias = Annotated[int, "u1"]
+BLOCK = 16
 
 
 class NativeRecord:
@@ -21,3 +22,8 @@ class Array(Generic[T]):
 
     def __setitem__(self, index: int, value: T) -> None:
         raise NotImplementedError
+
+
+def copy_block(target: Array[Byte], at: int, source: Array[Byte], start: int) -> None:
+    """BLOCK bytes at once, wherever they lie."""
+    raise NotImplementedError

@@ -1,8 +1,8 @@
 """Compiles plain Python functions over `records` to machine code, so that a simulator reads as it would in Python.
 
 They may have numbers, records and arrays; `if`, `while` and `for` over a range; `min`, `max`, `int`, `float`,
-`math.ceil` and `bit_count`; constants of their module; and calls to others of their kind. An int has 64 bits and
-wraps, and `//` and `%` are for those that are not negative. A variable keeps the type of its first value.
+`math.ceil`, `bit_count` and `copy_block`; constants of their module; and calls to others of their kind. An int has 64
+bits and wraps, and `//` and `%` are for those that are not negative. A variable keeps the type of its first value.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from typing import Any, NamedTuple, get_type_hints
 import numpy as np
 
 from cubinery.native.compiler import compiler
+from cubinery.native.kinds import BLOCK, copy_block
 from cubinery.native.records import Slot, dtype_of, slot_of, slots_of
 from cubinery.native.values import F64
 
@@ -219,6 +220,12 @@ class _Function:
             return self._emit(f"call double @llvm.ceil.f64({self._as(values[0], float)})", float)
         if function is int.bit_count:
             return self._emit(f"call i64 @llvm.ctpop.i64({values[0]})")
+        if function is copy_block:
+            sums = (self._emit(f"add {array}, {at.name}") for array, at in (values[:2], values[2:]))
+            target, source = [self._emit(f"inttoptr {each} to ptr").name for each in sums]
+            block = self._emit(f"load <{BLOCK} x i8>, ptr {source}, align 1").name
+            self._lines.append(f"store <{BLOCK} x i8> {block}, ptr {target}, align 1")
+            return _Value(int, "0")
         self._called += [] if function in self._called else [function]
         *kinds, result = _kinds(function).values()
         given = ", ".join(str(self._as(value, kind)) for value, kind in zip(values, kinds, strict=True))

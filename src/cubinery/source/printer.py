@@ -98,8 +98,8 @@ class Printer:
             labels[function] = (annotations := next(results)).labels
             yield self._text(function, code, annotations, warn)
             progress(done / total)
-        (printed,) = results
-        yield from rest.chunks(labels, whole, printed)
+        for printed in results:  # the last, after which the other processes are waited for
+            yield from rest.chunks(labels, whole, printed)
 
     def _checksum(self, original: bytes) -> int:
         if writer.write(self.elf) != original:
