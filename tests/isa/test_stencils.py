@@ -2,6 +2,7 @@
 
 import random
 import re
+from itertools import chain
 
 import pytest
 from support import PLAIN, SWEEP, built, refusal, targets
@@ -36,7 +37,11 @@ def variations(arch):
 @pytest.mark.parametrize("arch", targets("sm_75", "sm_80", "sm_90", "sm_120"))
 def test_a_stencil_gives_what_the_decoder_and_the_encoder_give_or_nothing(arch):
     machine, words = target(arch), list(variations(arch))
-    lines, _ = stencils.StencilPrinter(machine, "c[0x0]").lines(code_of(words))
+    printer, wanted = stencils.StencilPrinter(machine, "c[0x0]"), range(0, len(words), 5)
+    cut, others, special = printer.lines(code_of(words), wanted)
+    lines = b"".join(chain(*zip(others, [*cut.values(), b""], strict=True))).splitlines()
+    assert special == [at for at, line in enumerate(lines) if not line or b"c[0x0]" in line]
+    assert cut == {at: lines[at] for at in {*wanted, *special}}
     texts = [codec(machine).decoder.statement(word) for word in words]
     for at, (line, word, text) in enumerate(zip(lines, words, texts, strict=True)):
         assert line.decode() in ("", f"    {Control.of(word)} /*{16 * at:04x}*/ {text} ;")
@@ -107,6 +112,5 @@ def test_where_code_cannot_be_mapped_it_is_linked(monkeypatch):
     monkeypatch.setattr(standalone, "_mapped", refuse)
     monkeypatch.setattr(stencils, "standalone", standalone.standalone.__wrapped__)
     word = cubinery.instruction_set("sm_80").encode(f"{PLAIN} MOV R7, 0x1234")
-    assert stencils.StencilPrinter(target("sm_80"), "?").lines(code_of([word]))[0] == [
-        f"    {PLAIN} /*0000*/ MOV R7, 0x1234 ;".encode()
-    ]
+    lines = stencils.StencilPrinter(target("sm_80"), "?").lines(code_of([word]), [0])[0]
+    assert lines == {0: f"    {PLAIN} /*0000*/ MOV R7, 0x1234 ;".encode()}

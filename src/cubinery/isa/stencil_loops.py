@@ -12,7 +12,7 @@ from cubinery.native.kinds import BLOCK, Array, Byte, Int32, NativeRecord, copy_
 
 BATCH = 8192  # lines. Any more in a batch of text are left
 SLOTS, LONGEST = 1 << 18, 250  # of the table; and the bytes of a key or a template
-HOLE, TAKEN_OUT, MOST_HOLES = 0x80, 1, 5
+HOLE, TAKEN_OUT, CUT, MOST_HOLES = 0x80, 1, 2, 5
 FIELD_KINDS, _UNSIGNED = ("R", "UR", "unsigned", "signed"), 2
 SOME_NUMBER, _REGISTERS, _EACH_BYTE = 3, 256, 0x0101010101010101
 _CONTROL, CONTROL_TEXT = 0x1FFFF << 41, len("    [B------:R-:W-:-:S01] /*")
@@ -37,6 +37,10 @@ class StencilTable(NativeRecord):
     misfits: Array[Byte]  # by file and register, a bit for each width of which it cannot be the first
     uniform_mask: int  # the bits of its byte that a uniform register takes
     position: int  # how far the line of text has been read
+    cut: Array[Int32]  # the printed lines that stand between CUTs,
+    cut_count: int
+    special: Array[Int32]  # and those of them that are noted or left
+    special_count: int
     controls: Array[Int32]  # the rest is by line: the slots of its control code and its stencil,
     stencils: Array[Int32]
     kinds: Array[Byte]
@@ -136,19 +140,29 @@ def _print(table: StencilTable, template: int, code: Array[Byte], word: int, tex
     return -1 if heap[template] == LineKind.LEFT else end
 
 
-def write_lines(table: StencilTable, code: Array[Byte], first: int, count: int, text: Array[Byte]) -> int:
-    """Gives the length of the text. `first` is the offset of the code. A line that is left is empty."""
-    end = 0
+def write_lines(
+    table: StencilTable, code: Array[Byte], first: int, count: int, wanted: Array[Byte], text: Array[Byte]
+) -> int:
+    """Gives the length of the text. `first` is the index of its first line in `wanted`. A line that is wanted, noted or
+    left has a CUT on each side, and one that is left is empty."""
+    end = table.cut_count = table.special_count = 0
     for line in range(count):
         control, stencil, at = table.templates[table.controls[line]], table.templates[table.stencils[line]], -1
+        is_cut = wanted[first + line] | (table.heap[stencil] != LineKind.PLAIN)
+        start = end + is_cut
         if table.heap[control] != LineKind.LEFT:
-            copy_block(text, end, table.heap, control + 1)
-            copy_block(text, end + BLOCK, table.heap, control + 1 + BLOCK)
-            at = _print_hex(first + 16 * line, 4, text, end + CONTROL_TEXT)
+            copy_block(text, start, table.heap, control + 1)
+            copy_block(text, start + BLOCK, table.heap, control + 1 + BLOCK)
+            at = _print_hex(16 * (first + line), 4, text, start + CONTROL_TEXT)
             at = _print(table, stencil, code, 16 * line, text, at)
-        table.kinds[line], end = LineKind.LEFT if at < 0 else table.heap[stencil], max(at, end) + 1
-        text[end - 1] = _NEWLINE
-    return end - 1
+        if at < 0 or table.heap[stencil] != LineKind.PLAIN:
+            table.special[table.special_count], table.special_count = first + line, table.special_count + 1
+        if at < 0 or is_cut:
+            at = max(at, end + 1)
+            text[end], text[at], at = CUT, CUT, at + 1
+            table.cut[table.cut_count], table.cut_count = first + line, table.cut_count + 1
+        text[at], end = _NEWLINE, at + 1
+    return end
 
 
 def _is_digit(byte: int) -> bool:

@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from itertools import accumulate
 from operator import itemgetter, or_
@@ -24,6 +25,7 @@ from cubinery.isa.layout import Layout, alignment_of
 from cubinery.isa.solver import implies_descriptor
 from cubinery.isa.stencil_loops import (
     BATCH,
+    CUT,
     FIELD_KINDS,
     HOLE,
     LONGEST,
@@ -43,9 +45,7 @@ _SAMPLES = (16, 24, 32, 40, 48)  # which stand in for registers, and suit any wi
 _LEFT, _PLAIN, _NOTED, _BRANCH = (
     bytes([each]) for each in (LineKind.LEFT, LineKind.PLAIN, LineKind.NOTED, LineKind.BRANCH)
 )
-_RUN, _LABELS, _BRANCHES, _SPECIAL = map(
-    re.compile, (b"[^%b]+" % _LEFT, bytes([LineKind.LABEL]), _BRANCH, b"[^%b]" % _PLAIN)
-)
+_RUN, _LABELS, _BRANCHES = map(re.compile, (b"[^%b]+" % _LEFT, bytes([LineKind.LABEL]), _BRANCH))
 
 
 def _uniform_bits(machine: Target) -> int:
@@ -112,7 +112,7 @@ class _Templates:
             Room(_HEAP_BYTES + _BATCH_BYTES),
             *(Room(SLOTS, "i") for _ in range(3)),
         )
-        self.stencils, self.kinds = Room(BATCH, "i"), Room(BATCH)
+        self.kinds, self.stencils, self.cut, self.special = Room(BATCH), *(Room(BATCH, "i") for _ in range(3))
         self._rooms = {"controls": Room(BATCH, "i"), "registers": Room(MOST_HOLES * BATCH), "misfits": Room(512)}
         self._rooms["misfits"].bytes[:] = b"".join(_misfits(machine.registers[each]) for each in _FILES)
         self._rooms |= {
@@ -121,6 +121,8 @@ class _Templates:
             "keys": self._keys,
             "templates": self._templates,
             "taken": self._taken,
+            "cut": self.cut,
+            "special": self.special,
         }
         self.table = record_of(StencilTable, end=1, stencils=self.stencils, kinds=self.kinds, **self._rooms)
         self.table.uniform_mask = (1 << _uniform_bits(machine)) - 1
@@ -189,19 +191,35 @@ class StencilPrinter:
         text = self._decoder.with_texts(word, texts) if len(texts) == len(taken) else ""
         return (_NOTED if self._noted in text else _PLAIN) + f"*/ {text} ;".encode("latin-1") if text else _LEFT
 
-    def lines(self, code: bytes) -> tuple[list[bytes], list[int]]:
-        """As they are printed, but with TARGET; and the indexes of those that are noted, or are left and so empty."""
-        templates, lines, special = self._templates, list[bytes](), list[int]()
+    def _batches(self, code: bytes) -> Iterator[tuple[int, bytes]]:
+        """Each with the index of its first instruction, once its templates are in the table."""
+        templates = self._templates
         for first in range(0, len(code) // 16, BATCH):
             templates.make_room()
             part, done = code[16 * first : 16 * (first + BATCH)], 0
             while (done := self._read(templates.table, part, done, count := len(part) // 16, self._masks)) < count:
                 self._learn_opcode(opcode_of(int.from_bytes(part[16 * done : 16 * done + 16], "little")))
             templates.learn(self._template)
-            length = self._write(templates.table, part, 16 * first, count, self._text)
-            lines += self._text.bytes[:length].split(b"\n")
-            special += [first + each.start() for each in _SPECIAL.finditer(templates.kinds.bytes, 0, count)]
-        return lines, special
+            yield first, part
+
+    def learn(self, code: bytes) -> None:
+        """Ahead of `lines`."""
+        deque(self._batches(code), 0)
+
+    def lines(self, code: bytes, wanted: Iterable[int]) -> tuple[dict[int, bytes], list[bytes], list[int]]:
+        """Lines as they are printed, but with TARGET: the wanted ones, those that are noted, and those that are left
+        and so empty. Then the text before, between and after them; and the indexes of the last two kinds."""
+        flags, table, texts = bytearray(len(code) // 16), self._templates.table, []
+        indexes, special = list[int](), list[int]()
+        for index in wanted:
+            flags[index] = 1
+        marks = bytes(flags)
+        for first, part in self._batches(code):
+            texts.append(self._text.bytes[: self._write(table, part, first, len(part) // 16, marks, self._text)])
+            indexes += self._templates.cut.items[: table.cut_count].tolist()
+            special += self._templates.special.items[: table.special_count].tolist()
+        pieces = b"".join(texts).split(bytes([CUT]))
+        return dict(zip(indexes, pieces[1::2], strict=True)), pieces[::2], special
 
 
 class PrintedRun(NamedTuple):

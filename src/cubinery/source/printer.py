@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property, partial
-from itertools import accumulate, chain, islice
+from itertools import accumulate, chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cubinery.arch.forms import CONTROL_MASK
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 _TARGET, _RAW, _BANK_ZERO_TEXT = TARGET.encode(), RAW.encode(), b"c[0x0]"
 _BANK_ZERO = re.compile(rb" ?\[(0x[0-9a-f]+)\]")  # what follows that
-_AHEAD = 4  # functions that are decoded while the other processes start
+_AHEAD = 4  # functions whose stencils are learnt while the other processes start
 _CODE_WIDTH = 84  # where a comment on an instruction starts, if there is room
 
 
@@ -42,7 +42,7 @@ def _control_text(bits: int) -> str:
     return f"    {control} " if control.in_range else ""
 
 
-def _put_labels(lines: list[bytes], operands: dict[int, bytes]) -> None:
+def _put_labels(lines: dict[int, bytes], operands: dict[int, bytes]) -> None:
     for index, label in operands.items():
         line = lines[index]
         lines[index] = line.replace(_TARGET, label)
@@ -54,7 +54,8 @@ def _put_labels(lines: list[bytes], operands: dict[int, bytes]) -> None:
 
 
 class _Decoded(NamedTuple):
-    lines: list[bytes]  # one for each instruction
+    lines: dict[int, bytes]  # those of some instructions, in order
+    others: list[bytes]  # the text before, between and after them
     readers: list[int]  # those that may read a parameter
     raw: list[int]
 
@@ -90,13 +91,12 @@ class Printer:
         )
         jobs: list[Callable[[], Any]] = [partial(self._checksum, original)]
         jobs += [*(partial(self._annotator.of, each) for each in functions), rest.without_labels]
-        decoded, ahead = map(self._decoded, functions), list[_Decoded]()
-        results = shared_map(lambda job: job(), jobs, processes, lambda: ahead.extend(islice(decoded, _AHEAD)))
+        results = shared_map(lambda job: job(), jobs, processes, partial(self._learn, functions[:_AHEAD]))
         whole, total = next(results), sum(sizes) or 1
         yield f".cubinery {FORMAT_VERSION}\n.target {target_name(self.elf)}\n".encode()
-        for function, done, code in zip(functions, accumulate(sizes), chain(ahead, decoded), strict=True):
+        for function, done in zip(functions, accumulate(sizes), strict=True):
             labels[function] = (annotations := next(results)).labels
-            yield self._text(function, code, annotations, warn)
+            yield self._text(function, annotations, warn)
             progress(done / total)
         for printed in results:  # the last, after which the other processes are waited for
             yield from rest.chunks(labels, whole, printed)
@@ -106,10 +106,18 @@ class Printer:
             raise corrupt("its parts overlap or contradict each other")
         return checksum(original)
 
-    def _decoded(self, function: ElfFunction) -> _Decoded:
+    def _learn(self, functions: list[ElfFunction]) -> None:
+        if self._stencils:
+            for function in functions:
+                self._stencils.learn(function.code.data)
+
+    def _decoded(self, function: ElfFunction, wanted: Iterable[int]) -> _Decoded:
         code, raw = function.code.data, []
-        count = len(code) // 16
-        lines, special = self._stencils.lines(code) if self._stencils else ([b""] * count, list(range(count)))
+        if self._stencils:
+            lines, others, special = self._stencils.lines(code, wanted)
+        else:
+            special = list(range(len(code) // 16))
+            lines, others = dict.fromkeys(special, b""), [b"", *[b"\n"] * len(special)]
         for index in [index for index in special if not lines[index]]:
             word = int.from_bytes(code[16 * index : 16 * index + 16], "little")
             control, statement = self._controls[word & CONTROL_MASK], self._statements[word & ~CONTROL_MASK]
@@ -117,17 +125,19 @@ class Printer:
                 control, statement = "    ", raw_statement(word)
                 raw.append(index)
             lines[index] = f"{control}/*{16 * index:04x}*/ {statement} ;".encode()
-        return _Decoded(lines, special, raw)
+        return _Decoded(lines, others, special, raw)
 
     def decode(self, function: ElfFunction) -> list[tuple[str, str]]:
         """The control code of each instruction, and its statement with labels in place of addresses."""
-        _put_labels(lines := self._decoded(function).lines, self._annotator.operands(function)[0])
-        return [(it.partition("/*")[0].strip(), it.partition("*/ ")[2][:-2]) for it in map(bytes.decode, lines)]
+        lines = self._decoded(function, range(len(function.code.data) // 16)).lines
+        _put_labels(lines, self._annotator.operands(function)[0])
+        texts = map(bytes.decode, lines.values())
+        return [(it.partition("/*")[0].strip(), it.partition("*/ ")[2][:-2]) for it in texts]
 
-    def _text(
-        self, function: ElfFunction, code: _Decoded, annotations: Annotations, warn: Callable[[Diagnostic], None]
-    ) -> bytes:
-        (lines, readers, raw), (heading, operands, notes, before, after, _) = code, annotations
+    def _text(self, function: ElfFunction, annotations: Annotations, warn: Callable[[Diagnostic], None]) -> bytes:
+        heading, operands, notes, before, after, _ = annotations
+        notes = {at: note for at, note in notes.items() if at < len(function.code.data) // 16}
+        lines, others, readers, raw = self._decoded(function, chain(operands, notes, before, after))
         _put_labels(lines, operands)
         if raw:
             heading += f'\n    .pinned "at {16 * raw[0]:#x}, a raw word may hold an address"'
@@ -139,13 +149,14 @@ class Printer:
             at: note for at in readers if (note := names[constants[lines[at].partition(_BANK_ZERO_TEXT)[2]]])
         } | notes
         for index, note in notes.items():
-            if index < len(lines):
-                lines[index] = lines[index].ljust(_CODE_WIDTH) + note
+            lines[index] = lines[index].ljust(_CODE_WIDTH) + note
         for index, text in before.items():
             lines[index] = text + lines[index]
         for index, text in after.items():
             lines[index] += text
-        return b"\n".join([b"", heading.encode(), b"", *lines, b".end\n"])
+        pieces = [b""] * (len(others) + len(lines))
+        pieces[::2], pieces[1::2] = others, lines.values()
+        return b"".join([f"\n{heading}\n\n".encode(), *pieces, b".end\n"])
 
 
 def _parameter_names(key: tuple[Any, ...]) -> Memo[int, bytes]:
