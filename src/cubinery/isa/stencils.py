@@ -262,7 +262,7 @@ class StencilAssembler:
             word, holes = word & ~hole.mask, holes + hole.text
         if field:
             self._fields[slot] = field
-        return (_BRANCH if field else _PLAIN) + word.to_bytes(16, "little") + holes.encode("latin-1")
+        return (_BRANCH if field else _PLAIN) + code_of([word]) + holes.encode("latin-1")
 
     def runs(self, text: str, first: int) -> Iterator[PrintedRun]:
         """Of a batch, whose first line has that number."""

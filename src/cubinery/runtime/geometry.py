@@ -47,8 +47,6 @@ def whole(value: SupportsIndex, what: str, least: int = 0) -> int:
 
 
 def triple(given: Sides, what: str, missing: int) -> Dimensions:
-    if type(given) is int:
-        return given, missing, missing
     try:
         sides = [operator.index(side) for side in (given if isinstance(given, Sequence) else [given])]
     except TypeError:

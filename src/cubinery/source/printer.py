@@ -91,7 +91,8 @@ class Printer:
         )
         jobs: list[Callable[[], Any]] = [partial(self._checksum, original)]
         jobs += [*(partial(self._annotator.of, each) for each in functions), rest.without_labels]
-        results = shared_map(lambda job: job(), jobs, processes, partial(self._learn, functions[:_AHEAD]))
+        ahead = functions[:_AHEAD] if processes > 1 else []
+        results = shared_map(lambda job: job(), jobs, processes, partial(self._learn, ahead))
         whole, total = next(results), sum(sizes) or 1
         yield f".cubinery {FORMAT_VERSION}\n.target {target_name(self.elf)}\n".encode()
         for function, done in zip(functions, accumulate(sizes), strict=True):
